@@ -1,0 +1,117 @@
+"""95% intervals and paired tests. Results are plain data, and NaN where they are undefined."""
+
+import math
+import warnings
+from collections.abc import Callable, Mapping
+from typing import TypedDict
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy import stats
+
+_TAILS = (0.025, 0.975)
+_WEIGHTS_AT_ONCE = 1 << 20
+
+
+class Estimate(TypedDict):
+    """A value with its 95% interval."""
+
+    value: float
+    low: float
+    high: float
+
+
+class PairedTest(TypedDict):
+    """The mean difference, its t statistic and the two-sided p-value."""
+
+    difference: float
+    t: float
+    p: float
+
+
+def t_interval(values: ArrayLike) -> Estimate:
+    """The mean of repeated runs, ± t · sd / √n. One run has no interval."""
+    runs = _vector(values, "values")
+    mean = float(runs.mean())
+    reach = stats.t.ppf(_TAILS[1], len(runs) - 1) * stats.sem(runs) if len(runs) > 1 else math.nan
+    return Estimate(value=mean, low=float(mean - reach), high=float(mean + reach))
+
+
+def bootstrap(
+    statistics: Callable[[np.ndarray], Mapping[str, np.ndarray]],
+    groups: ArrayLike,
+    resamples: int = 2000,
+    seed: int = 0,
+) -> dict[str, Estimate]:
+    """Percentile intervals from drawing whole groups, such as patients, with replacement.
+
+    Args:
+        statistics: Takes (B, N) weights, how often each of B resamples holds each case, and gives
+            each statistic's B values by name. A resample in which one is NaN is left out of that
+            one's interval.
+        groups: Each case's group. One group alone gives no interval.
+    """
+    names, member_of = np.unique(np.asarray(groups), return_inverse=True)
+    if member_of.ndim != 1 or not len(names):
+        raise ValueError(f"groups must be a vector that is not empty, got shape {member_of.shape}")
+    random, chances = np.random.default_rng(seed), np.full(len(names), 1 / len(names))
+    step = max(1, _WEIGHTS_AT_ONCE // len(member_of))
+    sizes = [min(step, resamples - done) for done in range(0, resamples, step)]
+    draws = [
+        statistics(random.multinomial(len(names), chances, size)[:, member_of].astype(float))
+        for size in sizes * (len(names) > 1)
+    ]
+    estimates = {}
+    for name, value in statistics(np.ones((1, len(member_of)))).items():
+        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # all are NaN
+            values = np.concatenate([[math.nan], *(draw[name] for draw in draws)])
+            low, high = np.nanquantile(values, _TAILS)
+        estimates[name] = Estimate(value=float(value[0]), low=float(low), high=float(high))
+    return estimates
+
+
+def bootstrap_mean(
+    values: ArrayLike, groups: ArrayLike | None = None, resamples: int = 2000, seed: int = 0
+) -> Estimate:
+    """The mean over cases, with the interval of `bootstrap`. By default each case is a group."""
+    cases = _vector(values, "values")
+    groups = np.arange(len(cases)) if groups is None else np.asarray(groups)
+    if groups.shape != cases.shape:
+        raise ValueError(f"expected {len(cases)} groups, one a value, got shape {groups.shape}")
+    means = bootstrap(lambda w: {"mean": w @ cases / w.sum(1)}, groups, resamples, seed)
+    return means["mean"]
+
+
+def paired_test(first: ArrayLike, second: ArrayLike, test_to_train: float = 0) -> PairedTest:
+    """A two-sided paired t-test of `first - second`. Differences that do not vary give NaN.
+
+    Runs on random splits of one data set share training data, which makes the plain test too
+    optimistic. Pass the ratio of test to training cases for the correction of Nadeau and Bengio
+    (2003): t = mean(d) / √((1/n + test_to_train) · var(d)).
+    """
+    first, second = _vector(first, "first"), _vector(second, "second")
+    if len(first) != len(second):
+        raise ValueError(f"expected pairs, got {len(first)} and {len(second)} values")
+    differences = first - second
+    count, mean = len(differences), float(differences.mean())
+    rounding = 4 * np.finfo(float).eps * np.abs([first, second]).max()
+    if not np.ptp(differences) > rounding:
+        return PairedTest(difference=mean, t=math.nan, p=math.nan)
+    t = mean / math.sqrt((1 / count + test_to_train) * differences.var(ddof=1))
+    return PairedTest(difference=mean, t=t, p=float(2 * stats.t.sf(abs(t), count - 1)))
+
+
+def holm(p_values: ArrayLike) -> list[float]:
+    """Holm's step-down adjustment. An undefined test stays NaN, and still counts as a test."""
+    p = _vector(p_values, "p_values")
+    order = p.argsort()  # NaN comes last
+    adjusted = np.empty_like(p)
+    adjusted[order] = np.maximum.accumulate(p[order] * np.arange(len(p), 0, -1))
+    return adjusted.clip(max=1).tolist()
+
+
+def _vector(values: ArrayLike, name: str) -> np.ndarray:
+    array = np.asarray(values, dtype=float)
+    if array.ndim != 1 or not array.size:
+        raise ValueError(f"{name} must be a vector that is not empty, got shape {array.shape}")
+    return array

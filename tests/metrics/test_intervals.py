@@ -1,0 +1,70 @@
+import math
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import stats
+
+from hpkern.metrics.intervals import bootstrap, bootstrap_mean, holm, paired_test, t_interval
+
+FIRST, SECOND = [0.91, 0.95, 0.88, 0.97, 0.93], [0.85, 0.93, 0.89, 0.90, 0.86]
+
+
+def test_five_runs_reach_2776_standard_errors():
+    estimate, error = t_interval(FIRST), np.std(FIRST, ddof=1) / math.sqrt(5)
+    assert estimate["value"] == pytest.approx(0.928)
+    assert (estimate["high"] - 0.928) / error == pytest.approx(2.776, abs=1e-3)
+    assert (0.928 - estimate["low"]) / error == pytest.approx(2.776, abs=1e-3)
+
+
+def test_one_run_or_one_group_has_no_interval():
+    for estimate in t_interval([0.5]), bootstrap_mean([0, 1], ["a", "a"]):
+        assert estimate["value"] == 0.5
+        assert np.isnan([estimate["low"], estimate["high"]]).all()
+
+
+def test_the_bootstrap_agrees_with_scipys():
+    values = np.random.default_rng(0).exponential(size=60)
+    ours = bootstrap_mean(values, resamples=20_000)
+    theirs = stats.bootstrap([values], np.mean, method="percentile", rng=0).confidence_interval
+    assert (ours["low"], ours["high"]) == pytest.approx(tuple(theirs), abs=0.015)
+
+
+@given(st.lists(st.floats(0, 1), min_size=2, max_size=8), st.integers(2, 5))
+def test_copies_within_a_group_do_not_narrow_the_interval(values, copies):
+    groups = np.arange(len(values)).repeat(copies)
+    assert bootstrap_mean(np.repeat(values, copies), groups) == pytest.approx(
+        bootstrap_mean(values)
+    )
+
+
+def test_undefined_resamples_are_left_out():
+    result = bootstrap(lambda w: {"first": np.where(w[:, 0] > 0, w[:, 0], np.nan)}, ["a", "b"])
+    assert result == {"first": {"value": 1, "low": 1, "high": 2}}
+
+
+def test_the_plain_test_is_scipys_and_the_correction_shrinks_t():
+    plain, theirs = paired_test(FIRST, SECOND), stats.ttest_rel(FIRST, SECOND)
+    assert (plain["t"], plain["p"]) == pytest.approx((theirs.statistic, theirs.pvalue))
+    corrected = paired_test(FIRST, SECOND, test_to_train=1 / 4)
+    assert corrected["t"] == pytest.approx(plain["t"] * math.sqrt(0.2 / 0.45))
+
+
+@pytest.mark.parametrize("pair", [([0.9, 0.8, 0.3], [0.8, 0.7, 0.2]), ([1, 1], [1, 1]), ([1], [0])])
+def test_differences_that_do_not_vary_prove_nothing(pair):
+    assert math.isnan(paired_test(*pair)["p"])
+
+
+def test_holm():
+    assert holm([0.01, 0.04, 0.03, 0.005]) == pytest.approx([0.03, 0.06, 0.06, 0.02])
+    assert holm([math.nan, 0.01, 0.9]) == pytest.approx([math.nan, 0.03, 1], nan_ok=True)
+
+
+def test_mismatched_input_is_refused():
+    with pytest.raises(ValueError, match="got 5 and 1 values"):
+        paired_test(FIRST, [0.5])
+    with pytest.raises(ValueError, match="expected 5 groups"):
+        bootstrap_mean(FIRST, ["a"])
+    with pytest.raises(ValueError, match="not empty"):
+        t_interval([])
