@@ -1,0 +1,139 @@
+"""CSV files: reading those that people save, and writing ones that are safe in a spreadsheet."""
+
+import csv
+import io
+import itertools
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+
+MOST_BYTES = 2**29
+_SEPARATORS = ",;\t|"
+_HEADER_WITHIN = 50  # rows that are not empty
+_FORMULA_STARTS = ("=", "+", "-", "@")
+
+Columns = Mapping[str, Sequence[str]]
+
+
+class Row(dict[str, str]):
+    """Cells by our column names. `place` names the file and line, for messages."""
+
+    def __init__(self, cells: Mapping[str, str], place: str) -> None:
+        super().__init__(cells)
+        self.place = place
+
+
+def read_table(path: Path, columns: Columns, required: Collection[str]) -> list[Row]:
+    """Return the rows of a UTF-8 CSV file, as text without surrounding spaces.
+
+    `columns` maps each of our names to its aliases, the preferred first. Letter case, spaces and
+    punctuation in a heading do not matter. The header is the line that names most of them, whatever
+    the separator and whatever stands above it. Rows hold those of our columns that the file has;
+    a `required` column must be there and have no empty cell.
+    """
+    text = _read_text(path)
+    separator, header_line, header = _find_header(text, columns, required, path)
+    positions = _positions(header, columns)
+    keys = [_key(cell) for cell in header]
+    for position in positions.values():
+        if keys.count(keys[position]) > 1:
+            raise ValueError(f"{path} has two columns named {header[position]!r}; keep one")
+    rows = []
+    try:
+        for line, cells in _lines(text, separator, after=header_line):
+            if cells == header:  # files joined end to end repeat it
+                continue
+            place = f"{path}, line {line}"
+            if any(cells[len(header) :]):
+                raise ValueError(
+                    f"{place}: expected {len(header)} cells, got {len(cells)}: {cells}; "
+                    f"put quotes around text that holds {separator!r}"
+                )
+            cells += [""] * (len(header) - len(cells))
+            row = Row({name: cells[position] for name, position in positions.items()}, place)
+            for name, cell in row.items():
+                if not cell and name in required:
+                    raise ValueError(f"{place}: the cell for {name!r} is empty, in {cells}")
+                if "\n" in cell:
+                    raise ValueError(f"{place}: a quote is left open in {cell[:80]!r}")
+            rows.append(row)
+    except csv.Error as error:
+        raise ValueError(f"cannot read {path}: {error}; is a quote left open?") from error
+    if not rows:
+        raise ValueError(f"{path} has no rows below its header")
+    return rows
+
+
+def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Write UTF-8. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    with path.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file:
+        # Quoted, text stays in one cell where a spreadsheet also splits at semicolons.
+        writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
+        writer.writerows(map(_inert, row) for row in itertools.chain([header], rows))
+
+
+def _inert(cell: object) -> object:
+    text = str(cell) if isinstance(cell, Path) else cell
+    is_formula = isinstance(text, str) and text.lstrip().startswith(_FORMULA_STARTS)
+    return f"'{text}" if is_formula else text
+
+
+def _read_text(path: Path) -> str:
+    if (size := path.stat().st_size) > MOST_BYTES:
+        raise ValueError(f"a table may have {MOST_BYTES:,} bytes at most; {path} has {size:,}")
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is not UTF-8 text; save it as 'CSV UTF-8' ({error})") from None
+
+
+def _lines(text: str, separator: str, after: int = 0) -> Iterator[tuple[int, list[str]]]:
+    """The rows below line `after` that are not empty, each with its line number."""
+    source = itertools.islice(io.StringIO(text), after, None)
+    reader = csv.reader(source, delimiter=separator, skipinitialspace=True)
+    for row in reader:
+        if any(cells := [cell.strip() for cell in row]):
+            yield after + reader.line_num, cells
+
+
+def _find_header(
+    text: str, columns: Columns, required: Collection[str], path: Path
+) -> tuple[str, int, list[str]]:
+    """The separator, line number and cells of the earliest row that names most columns."""
+    start = text[: csv.field_size_limit()]
+    candidates = [
+        (separator, line, cells)
+        for separator in _SEPARATORS
+        for line, cells in itertools.islice(_lines(start, separator), _HEADER_WITHIN)
+    ]
+    if not candidates:
+        raise ValueError(f"{path} is empty")
+
+    def merit(candidate: tuple[str, int, list[str]]) -> tuple[int, int, int, int]:
+        _, line, cells = candidate
+        found = _positions(cells, columns)
+        return sum(name in found for name in required), len(found), -line, len(cells)
+
+    separator, line, header = max(candidates, key=merit)
+    found = _positions(header, columns)
+    for name in required:
+        if name not in found:
+            aliases = f" (or {', '.join(columns[name])})" if columns[name] else ""
+            raise ValueError(
+                f"{path} needs a column named {name!r}{aliases}; "
+                f"line {line} has {[cell[:40] for cell in header[:20]]}"
+            )
+    return separator, line, header
+
+
+def _positions(header: Sequence[str], columns: Columns) -> dict[str, int]:
+    keys = [_key(cell) for cell in header]
+    positions = {}
+    for name, aliases in columns.items():
+        if present := [key for key in map(_key, (name, *aliases)) if key in keys]:
+            positions[name] = keys.index(present[0])
+    return positions
+
+
+def _key(heading: str) -> str:
+    return re.sub(r"[\W_]", "", heading.casefold())
