@@ -1,7 +1,8 @@
 """Reading 2D image files as people save them."""
 
+import contextlib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -19,17 +20,32 @@ def read_image(path: str | Path) -> np.ndarray:
     Cameras store 8, 10 or 12 bits in 16, which would look black. Grey is scaled from the fewest of
     these that hold it. Colour raises, since Pillow has dropped the low byte.
     """
-    with Path(path).open("rb") as file:
-        try:
-            image = _eight_bit(Image.open(file))
-            if image.has_transparency_data:
-                white = Image.new("RGBA", image.size, "white")
-                image = Image.alpha_composite(white, image.convert("RGBA"))
-            return np.array(image.convert("RGB"))
-        except Image.UnidentifiedImageError:
-            raise ValueError(f"cannot read {path}: it is in no format that Pillow knows") from None
-        except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-            raise ValueError(f"cannot read {path}: {error}") from error
+    with _opened(path) as opened:
+        image = _eight_bit(opened)
+        if image.has_transparency_data:
+            white = Image.new("RGBA", image.size, "white")
+            image = Image.alpha_composite(white, image.convert("RGBA"))
+        return np.array(image.convert("RGB"))
+
+
+def read_mask(path: str | Path) -> np.ndarray:
+    """Return an H×W bool array, upright: true where the file is neither zero nor transparent.
+
+    JPEG blurs zeros near every edge, so there the brighter half of the range counts.
+    """
+    with _opened(path) as opened:
+        background = 127 if opened.format == "JPEG" else 0
+        image = ImageOps.exif_transpose(opened)
+        if image.mode in ("1", "L") or image.mode[0] in "IF":
+            return np.asarray(image) > background
+        red, green, blue, alpha = np.moveaxis(np.asarray(image.convert("RGBA")), 2, 0)
+        return (np.maximum(np.maximum(red, green), blue) > background) & (alpha > 0)
+
+
+def resize_image(image: np.ndarray, size: int) -> np.ndarray:
+    """The whole H×W×3 image as size×size×3, bilinear and antialiased; a bool mask, by nearest."""
+    method = Image.Resampling.NEAREST if image.dtype == bool else Image.Resampling.BILINEAR
+    return np.array(Image.fromarray(image).resize((size, size), method))
 
 
 def find_images(paths: Iterable[Path]) -> list[Path]:
@@ -38,16 +54,42 @@ def find_images(paths: Iterable[Path]) -> list[Path]:
     for path in paths:
         if not path.is_dir():
             found.append(path)
-        elif below := sorted(each for each in path.rglob("*") if _is_image(each, path)):
+        elif below := sorted(filter(is_image, files_below(path))):
             found += below
         else:
             raise ValueError(f"the folder {path} holds no file that ends in one of {SUFFIXES}")
     return found
 
 
-def _is_image(path: Path, folder: Path) -> bool:
-    hidden = any(part.startswith(".") for part in path.relative_to(folder).parts)
-    return path.suffix.lower() in SUFFIXES and path.is_file() and not hidden
+def is_image(path: Path) -> bool:
+    return path.suffix.lower() in SUFFIXES
+
+
+def visible_entries(folder: Path) -> list[Path]:
+    """Sorted, without hidden ones and the folder that macOS adds to archives."""
+    return sorted(each for each in folder.iterdir() if not each.name.startswith((".", "__MACOSX")))
+
+
+def files_below(folder: Path, _above: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """Visible files at any depth, following links unless they lead in a circle."""
+    if (real := folder.resolve()) not in _above:
+        for entry in visible_entries(folder):
+            if entry.is_dir():
+                yield from files_below(entry, (*_above, real))
+            else:
+                yield entry
+
+
+@contextlib.contextmanager
+def _opened(path: str | Path) -> Iterator[ImageFile.ImageFile]:
+    """Pillow decodes lazily, so its errors come from inside the block."""
+    with Path(path).open("rb") as file:
+        try:
+            yield Image.open(file)
+        except Image.UnidentifiedImageError:
+            raise ValueError(f"cannot read {path}: it is in no format that Pillow knows") from None
+        except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+            raise ValueError(f"cannot read {path}: {error}") from error
 
 
 def _eight_bit(opened: ImageFile.ImageFile) -> Image.Image:

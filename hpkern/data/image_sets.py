@@ -1,0 +1,243 @@
+"""A checked set of 2D images: its classes, the groups that a split must keep whole, its pixels."""
+
+import hashlib
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils.data import Dataset
+
+from hpkern.data import splits
+from hpkern.data.image_cache import ImageCache
+from hpkern.data.image_layouts import find_records
+from hpkern.data.image_records import BREAKHIS_SUBTYPES, Record, some_of
+from hpkern.data.splits import Split
+
+MOST_IMAGES = 1_000_000
+MOST_CLASSES = 1000
+_BREAKHIS_CASE_IN_TWO_SUBTYPES = "14-13412"
+
+
+def load_images(
+    data: Path,
+    size: int,
+    classes: int | None = None,
+    image_level: bool = False,
+    labelled: bool = True,
+) -> "ImageSet":
+    """Find, check and resize every image of `data`; see `find_records` for the layouts.
+
+    `classes` chooses between the labels and the subtypes by their number. `image_level` ignores
+    groups, which are otherwise required. Unless `labelled`, all images are of one class, "".
+    """
+    records, notes = find_records(data)
+    if len(records) > MOST_IMAGES:
+        raise ValueError(f"a set holds {MOST_IMAGES:,} images at most; {data} has {len(records):,}")
+    if not labelled:
+        records = [replace(record, label=None) for record in records]
+    else:
+        if _wants_subtypes(records, classes, data):
+            records = _labelled_by_subtype(records, notes)
+        _check_labels(records, data)
+    if not image_level and (ungrouped := [each.name for each in records if not each.group]):
+        which = "the images" if len(ungrouped) == len(records) else some_of(ungrouped)
+        raise ValueError(
+            f"{data} does not say which patient or slide {which} come from, so one patient could "
+            "be in both training and test. Give a CSV file with the columns path, label and group, "
+            "or pass --image-level to accept an image-level split"
+        )
+    return ImageSet(records, size, image_level, notes)
+
+
+class ImageSet:
+    """Images by index.
+
+    Attributes:
+        classes: the labels' names, sorted.
+        labels: each image's index into `classes`.
+        groups: each image's unit in a split: its group, or itself if `image_level`. Units that
+            share a duplicated image are merged, under the first one's name.
+        untested: the classes that have too few groups to leave training.
+        notes: what a user should know about how the data were read.
+    """
+
+    def __init__(
+        self, records: Sequence[Record], size: int, image_level: bool, notes: Sequence[str] = ()
+    ) -> None:
+        self.records, self.image_level, self.notes = list(records), image_level, list(notes)
+        self._cache = ImageCache(records, size)
+        self._class_names = [record.label or "" for record in records]
+        self.classes = sorted(set(self._class_names))
+        numbers = {name: number for number, name in enumerate(self.classes)}
+        self.labels = [numbers[name] for name in self._class_names]
+        duplicates = _duplicates(self._cache.digests)
+        units = [record.name if image_level else str(record.group) for record in records]
+        self.groups = _merged(units, duplicates, ignore_case=not image_level)
+        self.untested = splits.untested_classes(self._class_names, self.groups)
+        self._note_duplicates(duplicates)
+        self._note_untested()
+
+    def __len__(self) -> int:
+        return len(self.records)
+
+    def image(self, index: int) -> torch.Tensor:
+        """uint8, (3, size, size)."""
+        return self._cache.image(range(len(self))[index])
+
+    def mask(self, index: int) -> torch.Tensor | None:
+        """bool, (size, size)."""
+        return self._cache.mask(range(len(self))[index]) if self.records[index].mask else None
+
+    def dataset(self, indices: Sequence[int]) -> "LabelledImages":
+        return LabelledImages(self, indices)
+
+    def folds(self, count: int, seed: int, validation: bool = True) -> list[Split]:
+        return splits.folds(self._class_names, self.groups, count, seed, validation)
+
+    def hold_outs(
+        self, test_share: float, repeats: int, seed: int, validation: bool = True
+    ) -> list[Split]:
+        names = self._class_names
+        return splits.hold_outs(names, self.groups, test_share, repeats, seed, validation)
+
+    def describe(self, parts: Sequence[Split]) -> dict[str, Any]:
+        """The splits by name, as JSON data that changes whenever an image or a label does."""
+        content = ascii(list(zip(self._cache.digests, self._class_names, strict=True)))
+        return {
+            "fingerprint": hashlib.sha256(content.encode()).hexdigest(),
+            "splits": [
+                {
+                    part: [self.records[index].name for index in indices]
+                    for part, indices in split._asdict().items()
+                }
+                for split in parts
+            ],
+        }
+
+    def summary(self) -> dict[str, Any]:
+        """JSON data for results and reports."""
+        images = Counter(self._class_names)
+        groups = Counter(name for name, _ in set(zip(self._class_names, self.groups, strict=True)))
+        return {
+            "images": len(self),
+            "groups": len(set(self.groups)),
+            "image_level": self.image_level,
+            "classes": [
+                {"name": name, "images": images[name], "groups": groups[name]}
+                for name in self.classes
+            ],
+            "untested": self.untested,
+            "notes": self.notes,
+        }
+
+    def _note_duplicates(self, duplicates: Sequence[Sequence[int]]) -> None:
+        for differ, text in (
+            (False, "Identical images, kept on one side of every split"),
+            (True, "Identical images with different labels, kept on one side of every split"),
+        ):
+            names = [
+                " = ".join(self.records[index].name for index in same[:3])
+                for same in duplicates
+                if (len({self.labels[index] for index in same}) > 1) == differ
+            ]
+            if names:
+                self.notes.append(f"{text}: {some_of(names, '; ')}.")
+
+    def _note_untested(self) -> None:
+        held = Counter(self.groups)
+        for name in self.untested:
+            pairs = zip(self._class_names, self.groups, strict=True)
+            groups = sorted({group for label, group in pairs if label == name})
+            self.notes.append(
+                f"The class {name!r} occurs only in group {some_of(groups)}, which stays in "
+                f"training whole ({sum(held[group] for group in groups)} of {len(self)} images). "
+                "The class is left out of the test metrics."
+            )
+
+
+class LabelledImages(Dataset[tuple[torch.Tensor, int]]):
+    """Some images of a set, as (uint8 image, class index)."""
+
+    def __init__(self, images: ImageSet, indices: Sequence[int]) -> None:
+        self.images, self.indices = images, indices
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def __getitem__(self, position: int) -> tuple[torch.Tensor, int]:
+        index = self.indices[position]
+        return self.images.image(index), self.images.labels[index]
+
+
+def _wants_subtypes(records: Sequence[Record], classes: int | None, data: Path) -> bool:
+    labels = len({record.label for record in records})
+    subtypes = len({record.subtype for record in records} - {None})
+    if classes is None:
+        return labels == 1 and subtypes > 1
+    if classes not in (labels, subtypes):
+        choices = " or ".join(map(str, sorted({labels, subtypes} - {0})))
+        raise ValueError(f"--classes must be {choices} for {data}, got {classes}")
+    return classes != labels
+
+
+def _labelled_by_subtype(records: Sequence[Record], notes: list[str]) -> list[Record]:
+    kept = [
+        replace(record, label=record.subtype)
+        for record in records
+        if record.group != _BREAKHIS_CASE_IN_TWO_SUBTYPES
+        or record.subtype not in BREAKHIS_SUBTYPES.values()
+    ]
+    if len(kept) < len(records):
+        notes.append(
+            f"Left out: case {_BREAKHIS_CASE_IN_TWO_SUBTYPES} ({len(records) - len(kept)} of "
+            f"{len(records)} images), which BreakHis files under both ductal and lobular carcinoma."
+        )
+    return kept
+
+
+def _check_labels(records: Sequence[Record], data: Path) -> None:
+    if unlabelled := [record.name for record in records if record.label is None]:
+        raise ValueError(
+            f"{data} gives no class for {some_of(unlabelled)}. Put the images in one folder for "
+            "each class, or give a CSV file with the columns path and label"
+        )
+    names = sorted({str(record.label) for record in records})
+    if not 2 <= len(names) <= MOST_CLASSES:
+        raise ValueError(
+            f"expected 2 to {MOST_CLASSES} classes; {data} has {len(names)}: {some_of(names)}"
+        )
+    spellings: dict[str, str] = {}
+    for name in names:
+        if (other := spellings.setdefault(name.casefold(), name)) != name:
+            raise ValueError(f"{data} spells one class as both {other!r} and {name!r}; choose one")
+
+
+def _duplicates(digests: Sequence[str]) -> list[list[int]]:
+    indices = defaultdict(list)
+    for index, digest in enumerate(digests):
+        indices[digest].append(index)
+    return [same for same in indices.values() if len(same) > 1]
+
+
+def _merged(
+    units: Sequence[str], duplicates: Sequence[Sequence[int]], ignore_case: bool
+) -> list[str]:
+    """Union-find. Patients "p1" and "P1" are taken for one, which can never cause a leak."""
+    spellings: dict[str, str] = {}
+    if ignore_case:
+        units = [spellings.setdefault(unit.casefold(), unit) for unit in units]
+    parents = {unit: unit for unit in units}
+
+    def root(unit: str) -> str:
+        while parents[unit] != unit:
+            parents[unit] = parents[parents[unit]]
+            unit = parents[unit]
+        return unit
+
+    for same in duplicates:
+        first, *others = sorted({root(units[index]) for index in same})
+        parents.update(dict.fromkeys(others, first))
+    return [root(unit) for unit in units]

@@ -1,0 +1,174 @@
+"""Seeded splits that keep each group whole and each class as evenly spread as the groups allow.
+
+Every class occurs in every training part. So a class that has only one group pins that group, with
+whatever else it holds, to training. For an image-level split, give each image a group of its own.
+"""
+
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+VALIDATION_SHARE = 0.2
+_LARGEST_VALIDATION_SHARE = 0.4  # coarse groups can overshoot; past this, training needs them more
+_GOOD_ENOUGH = 0.05  # mean error in the classes' shares; insisting on less makes all seeds alike
+_MOST_DEALS = 64
+_GROUPS_IN_ALL_DEALS = 2000  # with many groups, one deal is as good as another
+
+
+class Split(NamedTuple):
+    """Sorted indices. `validation` is empty if it was not wanted or there are too few groups."""
+
+    train: list[int]
+    validation: list[int]
+    test: list[int]
+
+
+def folds(
+    labels: Sequence[str], groups: Sequence[str], count: int, seed: int, validation: bool = True
+) -> list[Split]:
+    """Cross-validation: each item is tested once, unless its group is pinned to training."""
+    if count < 2:
+        raise ValueError(f"expected 2 folds or more, got {count}")
+    census = _Census(labels, groups)
+    census.require(count, f"{count} folds")
+    random = np.random.default_rng(seed)
+    # Part 0 is for pinned groups alone.
+    parts = _best_deal(census.counts, census.pinned, [0, *[1 / count] * count], random)
+    return [census.split(parts == fold + 1, validation, random) for fold in range(count)]
+
+
+def hold_outs(
+    labels: Sequence[str],
+    groups: Sequence[str],
+    test_share: float,
+    repeats: int,
+    seed: int,
+    validation: bool = True,
+) -> list[Split]:
+    """Random splits that test about `test_share` of each class, and differ if the groups allow."""
+    if not 0 < test_share < 1:
+        raise ValueError(f"the test share must lie between 0 and 1, got {test_share}")
+    census = _Census(labels, groups)
+    census.require(1, "a test set")
+    random = np.random.default_rng(seed)
+    splits: list[Split] = []
+    seen: set[bytes] = set()
+    for _ in range(repeats):
+        shares = [1 - test_share, test_share]
+        parts = _best_deal(census.counts, census.pinned, shares, random, seen)
+        seen.add(parts.tobytes())
+        splits.append(census.split(parts == 1, validation, random))
+    return splits
+
+
+def untested_classes(labels: Sequence[str], groups: Sequence[str]) -> list[str]:
+    """The classes that lie wholly in groups pinned to training."""
+    return _Census(labels, groups).untested
+
+
+class _Census:
+    """How many items of each class each group holds."""
+
+    def __init__(self, labels: Sequence[str], groups: Sequence[str]) -> None:
+        if len(labels) != len(groups):
+            raise ValueError(
+                f"expected a group for each of {len(labels)} labels, got {len(groups)}"
+            )
+        self.classes, class_of = np.unique(labels, return_inverse=True)
+        self.groups, self.group_of = np.unique(groups, return_inverse=True)
+        self.counts = np.zeros((len(self.groups), len(self.classes)), dtype=np.int64)
+        np.add.at(self.counts, (self.group_of, class_of), 1)
+        self.pinned = _holding_rare_classes(self.counts, fewer_groups_than=2)
+        self.untested: list[str] = self.classes[~self.counts[~self.pinned].any(0)].tolist()
+
+    def require(self, testable_groups: int, purpose: str) -> None:
+        if len(self.classes) - len(self.untested) < min(2, len(self.classes)):
+            held = "; ".join(
+                f"{name!r} has only {self.groups[column > 0].tolist()}"
+                for name, column in zip(self.classes.tolist(), self.counts.T, strict=True)
+                if name in self.untested
+            )
+            raise ValueError(f"too few groups to both train and test: class {held}")
+        if len(free := self.groups[~self.pinned].tolist()) < testable_groups:
+            raise ValueError(
+                f"too few groups for {purpose}: only {len(free)} can be tested, {free}"
+            )
+
+    def split(self, tested: np.ndarray, validation: bool, random: np.random.Generator) -> Split:
+        if lost := self.classes[~self.counts[~tested].any(0)].tolist():
+            raise ValueError(f"too few groups: these folds leave none of {lost} for training")
+        validated = np.zeros_like(tested)
+        if validation:
+            validated[~tested] = _validation_groups(self.counts[~tested], random)
+        parts = (~tested & ~validated, validated, tested)
+        return Split(*(np.flatnonzero(part[self.group_of]).tolist() for part in parts))
+
+
+def _holding_rare_classes(counts: np.ndarray, fewer_groups_than: int) -> np.ndarray:
+    rare = np.count_nonzero(counts, axis=0) < fewer_groups_than
+    return np.asarray(counts[:, rare].any(1))
+
+
+def _validation_groups(counts: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    """None at all, rather than too many, or a single class by which to judge a classifier."""
+    pinned = _holding_rare_classes(counts, fewer_groups_than=3)
+    chosen = _best_deal(counts, pinned, [1 - VALIDATION_SHARE, VALIDATION_SHARE], random) == 1
+    held = counts[chosen].sum(0)
+    varied = np.count_nonzero(held) >= min(2, len(held))
+    return chosen & (varied and held.sum() <= _LARGEST_VALIDATION_SHARE * counts.sum())
+
+
+def _best_deal(
+    counts: np.ndarray,
+    pinned: np.ndarray,
+    shares: Sequence[float],
+    random: np.random.Generator,
+    seen: Collection[bytes] = (),
+) -> np.ndarray:
+    """Each group's part, from the first of several deals that is good enough, or the best."""
+    totals, wanted = counts.sum(0), np.array(shares)
+    dealt = counts[~pinned].any(0)
+
+    def flaws(parts: np.ndarray) -> tuple[int, int, bool, int, float]:
+        held = np.stack([counts[parts == part].sum(0) for part in range(1, len(shares))])
+        return (
+            int((held == totals).sum()),  # classes that training would lack
+            int((~held.any(1)).sum()),
+            parts.tobytes() in seen,
+            int((held[:, dealt] == 0).sum()),
+            max(_GOOD_ENOUGH, np.abs(held / totals - wanted[1:, None]).mean()),
+        )
+
+    deals = []
+    for _ in range(min(_MOST_DEALS, 1 + _GROUPS_IN_ALL_DEALS // len(counts))):
+        parts = _deal(counts, pinned, wanted, random)
+        if (found := flaws(parts)) == (0, 0, False, 0, _GOOD_ENOUGH):
+            return parts
+        deals.append((found, parts))
+    return min(deals, key=lambda deal: deal[0])[1]
+
+
+def _deal(
+    counts: np.ndarray, pinned: np.ndarray, shares: np.ndarray, random: np.random.Generator
+) -> np.ndarray:
+    """Give the groups, in random order, each to the part that most lacks its classes.
+
+    Part 0 takes the pinned groups and is never held out, so it alone may have all of a class.
+    """
+    totals = counts.sum(0)
+    parts = np.zeros(len(counts), dtype=np.int64)
+    held = np.zeros((len(shares), len(totals)), dtype=np.int64)
+    held[0] = counts[pinned].sum(0)
+    candidates = np.flatnonzero(shares)
+    for group in random.permutation(np.flatnonzero(~pinned)):
+        count, so_far = counts[group], held[candidates]
+        sizes = so_far.sum(1)
+        takes_a_whole_class = (so_far + count == totals).any(1) & (candidates > 0)
+        classes_gained = (so_far == 0) @ np.sign(count)
+        # Sainte-Laguë's rule, which rounds each class's share to the nearest item.
+        fullness = ((so_far + count / 2) / totals) @ (count / totals) / shares[candidates]
+        last_key_first = (sizes, fullness, -classes_gained, sizes > 0, takes_a_whole_class)
+        parts[group] = candidates[np.lexsort(last_key_first)[0]]
+        held[parts[group]] += count
+    return parts
