@@ -1,7 +1,6 @@
 """95% intervals and paired tests. Results are plain data, and NaN where they are undefined."""
 
 import math
-import warnings
 from collections.abc import Callable, Mapping
 from typing import TypedDict
 
@@ -11,6 +10,7 @@ from scipy import stats
 
 _TAILS = (0.025, 0.975)
 _WEIGHTS_AT_ONCE = 1 << 20
+_LEAST_DEFINED = 0.8  # any one group is missing from a quarter of the resamples or more
 
 
 class Estimate(TypedDict):
@@ -47,8 +47,8 @@ def bootstrap(
 
     Args:
         statistics: Takes (B, N) weights, how often each of B resamples holds each case, and gives
-            each statistic's B values by name. A resample in which one is NaN is left out of that
-            one's interval.
+            each statistic's B values by name. Resamples in which one is NaN are left out of its
+            interval. If over a fifth are, as when it hangs on a single group, it gets none.
         groups: Each case's group. One group alone gives no interval.
     """
     names, member_of = np.unique(np.asarray(groups), return_inverse=True)
@@ -63,9 +63,10 @@ def bootstrap(
     ]
     estimates = {}
     for name, value in statistics(np.ones((1, len(member_of)))).items():
-        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # all are NaN
-            values = np.concatenate([[math.nan], *(draw[name] for draw in draws)])
-            low, high = np.nanquantile(values, _TAILS)
+        values = np.concatenate([[], *(draw[name] for draw in draws)])
+        values = values[~np.isnan(values)]
+        enough = len(values) > _LEAST_DEFINED * resamples
+        low, high = np.quantile(values, _TAILS) if enough else (math.nan, math.nan)
         estimates[name] = Estimate(value=float(value[0]), low=float(low), high=float(high))
     return estimates
 

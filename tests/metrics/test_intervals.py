@@ -39,9 +39,14 @@ def test_copies_within_a_group_do_not_narrow_the_interval(values, copies):
     )
 
 
-def test_undefined_resamples_are_left_out():
-    result = bootstrap(lambda w: {"first": np.where(w[:, 0] > 0, w[:, 0], np.nan)}, ["a", "b"])
-    assert result == {"first": {"value": 1, "low": 1, "high": 2}}
+def test_a_statistic_that_hangs_on_one_group_has_no_interval():
+    def statistics(weights):
+        counts = {"one": weights[:, 0], "two": weights[:, :2].sum(1)}
+        return {name: np.where(count > 0, count, np.nan) for name, count in counts.items()}
+
+    result = bootstrap(statistics, ["a", "b", "c"])
+    assert result["two"] == {"value": 2, "low": 1, "high": 3}
+    assert result["one"]["value"] == 1 and math.isnan(result["one"]["low"])
 
 
 def test_the_plain_test_is_scipys_and_the_correction_shrinks_t():
