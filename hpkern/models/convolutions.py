@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 _FEW_CHANNELS = 4
-# Up to this N·C·D·H, PyTorch gives one float32 volume to a CPU kernel five times slower than oneDNN.
+# Up to this N·C·D·H, PyTorch gives a single float32 volume to a CPU kernel five times slower.
 _SMALL = 20480
 
 
