@@ -1,0 +1,157 @@
+"""Data sets that are only folders: which file labels which image follows from their names."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+
+from hpkern.data import array_files
+from hpkern.data.volume_cases import (
+    Case,
+    VolumeSet,
+    case_names,
+    part_named,
+    stem_of,
+    subject_in,
+)
+from hpkern.data.volume_files import (
+    FOREIGN_FORMATS,
+    LABEL_KEYS,
+    SUFFIXES,
+    naming,
+    suffix_of,
+)
+
+_LABEL_WORD = re.compile(
+    r"(^|[ _.+-])([ad]?seg(mentation)?s?|labels?|labelmap|masks?|gt)\d*(?=$|[ _.+-])", re.IGNORECASE
+)
+_IMAGE_FOLDER = re.compile(r"(images?|imgs?|volumes?|scans?)(tr|ts|val?)?", re.IGNORECASE)
+_LABEL_FOLDER = re.compile(r"(labels?|masks?|segs?|segmentations?)(tr|ts|val?)?", re.IGNORECASE)
+# These folders hold many volumes of one subject: neurite's OASIS, then FreeSurfer's output.
+_KNOWN_NAMES = (("aligned_norm", "aligned_seg35"), ("norm", "aseg"))
+_SELF_CONTAINED = (".npz", ".pkl")
+
+
+def from_folder(root: Path) -> VolumeSet:
+    problems: list[str] = []
+    labels_of: dict[Path, Path | None] = {}
+    for images, labels in _groups(root):
+        labels_of |= _match(images, labels, problems)
+    images = sorted(labels_of)
+    cases, pairs, atlas = [], [], None
+    for image, name in zip(images, case_names(images), strict=True):
+        folders = image.relative_to(root).parts[:-1]
+        part = next(filter(None, map(part_named, folders)), None)
+        subject = _subject(folders, image) or name
+        try:
+            held = _cases_in(Case(name, subject, image, labels_of[image], part))
+        except ValueError as error:
+            problems.append(str(error))
+            continue
+        if stem_of(image).casefold() == "atlas" and not folders:
+            atlas = held[0]
+            continue
+        cases += held
+        if len(held) == 2:
+            pairs.append((held[0], held[1]))
+    return VolumeSet(root, tuple(cases), {}, tuple(pairs), atlas, tuple(problems))
+
+
+def _volume_files(root: Path) -> Iterator[Path]:
+    seen = set()
+    for folder, below, names in os.walk(root, followlinks=True):
+        above = Path(folder)
+        seen.add(above.resolve())
+        below[:] = [
+            name
+            for name in sorted(below)
+            if not name.startswith((".", "__")) and (above / name).resolve() not in seen
+        ]
+        for path in (above / name for name in sorted(names) if not name.startswith(".")):
+            suffix = suffix_of(path)
+            # An .img file is read through its .hdr, and labels.npz is VoxelMorph's list of ids.
+            is_extra = suffix == ".img" or path.name == "labels.npz"
+            if suffix in (*SUFFIXES, *FOREIGN_FORMATS) and not is_extra:
+                yield path
+
+
+def _groups(root: Path) -> Iterator[tuple[list[Path], list[Path]]]:
+    """The images and label maps of each folder; images/ and labels/ count as one folder."""
+    groups: dict[tuple[str, ...], tuple[list[Path], list[Path]]] = defaultdict(lambda: ([], []))
+    for path in _volume_files(root):
+        place, is_labels = [], bool(_LABEL_WORD.search(stem_of(path)))
+        for folder in path.relative_to(root).parts[:-1]:
+            twin = _IMAGE_FOLDER.fullmatch(folder) or _LABEL_FOLDER.fullmatch(folder)
+            place.append(f"/{twin[2] or ''}".casefold() if twin else folder)
+            is_labels = twin.re is _LABEL_FOLDER if twin else is_labels
+        if "/ts" in place and not any(root.glob("labelsTs")):  # a challenge's secret test set
+            continue
+        groups[tuple(place)][is_labels].append(path)
+    yield from groups.values()
+
+
+def _match(images: list[Path], labels: list[Path], problems: list[str]) -> dict[Path, Path | None]:
+    by_stem = {stem_of(path): path for path in images + labels}
+    for image_name, labels_name in _KNOWN_NAMES:
+        if image_name in by_stem and (labels_name in by_stem or len(images) > 1):
+            return {by_stem[image_name]: by_stem.get(labels_name)}
+    # An image answers to its name, and failing that to the name without its last word.
+    exact, shortened = defaultdict(list), defaultdict(list)
+    for image in images:
+        exact[stem_of(image)].append(image)
+        shortened[re.sub(r"[ _.-][^ _.-]*$", "", stem_of(image))].append(image)
+    matched: dict[Path, Path | None] = dict.fromkeys(images)
+    for path in labels:
+        bare = _LABEL_WORD.sub("", stem_of(path)).strip(" _.-")
+        owners = exact.get(stem_of(path)) or exact.get(bare) or shortened.get(bare)
+        owners = owners or (images if len(images) == 1 or not bare else [])
+        if not owners:
+            problems.append(f"the labels {path} have no image")
+        elif len(owners) > 1:
+            problems.append(
+                f"the labels {path} could belong to any of {[each.name for each in owners[:6]]}; "
+                "list the cases in a CSV file"
+            )
+        elif other := matched[owners[0]]:
+            problems.append(
+                f"{owners[0]} has two label maps, {other.name} and {path.name}; "
+                "list the cases in a CSV file"
+            )
+        else:
+            matched[owners[0]] = path
+    return matched
+
+
+def _subject(folders: tuple[str, ...], image: Path) -> str | None:
+    """A conventional name, or else the first folder that is not one of the layout's own."""
+    own = [
+        folder
+        for folder in folders
+        if not (part_named(folder) or _IMAGE_FOLDER.fullmatch(folder) or folder.casefold() == "all")
+    ]
+    named = filter(None, map(subject_in, [stem_of(image), *own]))
+    return next(named, own[0] if own else None)
+
+
+def _cases_in(case: Case) -> list[Case]:
+    """The one case of most files, or the moving and the fixed case of a pickled pair."""
+    path, suffix = case.image, suffix_of(case.image)
+    if suffix not in _SELF_CONTAINED or case.labels:
+        return [case]
+    with naming(path):
+        if suffix == ".npz":
+            count = 1 + any(key in LABEL_KEYS for key in array_files.archive_keys(path))
+        elif (count := len(array_files.read_pickle(path))) not in (1, 2, 4):
+            raise ValueError(
+                "expected (image, labels) or (moving, fixed, moving labels, fixed labels), "
+                f"got {count} arrays"
+            )
+    if count < 4:
+        return [Case(case.name, case.subject, path, path if count == 2 else None, case.part)]
+    numbered = re.fullmatch(r"p_(\d+)_(\d+)", stem_of(path))
+    subjects = numbered.groups() if numbered else (case.subject, case.subject)
+    return [
+        Case(f"{case.name}_{role}", subjects[item], path, path, case.part, (item, item + 2))
+        for item, role in enumerate(("moving", "fixed"))
+    ]

@@ -1,0 +1,247 @@
+"""From `--data` to checked and split cases, which are read as they are needed."""
+
+import os
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, is_dataclass
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+
+from hpkern.data.grids import Grid
+from hpkern.data.volume_cases import Case, VolumeSet
+from hpkern.data.volume_files import SUFFIXES, read_labels, read_volume
+from hpkern.data.volume_folders import from_folder
+from hpkern.data.volume_lists import from_json, from_table
+
+__all__ = [
+    "Case",
+    "Prepared",
+    "Survey",
+    "VolumeSet",
+    "check_volumes",
+    "find_volumes",
+    "split_volumes",
+]
+
+MOST_LABELS = 255
+CACHE_BYTES = 2**28
+_MOST_PROBLEMS_SHOWN = 50
+_MOST_READERS = 4  # each holds a whole case in memory
+_TABLE_SUFFIXES = (".csv", ".tsv")
+
+Item = TypeVar("Item")
+
+
+def find_volumes(path: Path) -> VolumeSet:
+    """The cases of a folder, a CSV file or a data set's JSON file."""
+    if not path.exists():
+        raise FileNotFoundError(f"the data {path} does not exist")
+    source = _listing_in(path) if path.is_dir() else path
+    if source.is_dir():
+        found = from_folder(source)
+    elif source.suffix.lower() == ".json":
+        found = from_json(source)
+    elif source.suffix.lower() in (*_TABLE_SUFFIXES, ".txt"):
+        found = from_table(source)
+    else:
+        raise ValueError(f"expected a folder, a .csv file or a .json file as data, got {path}")
+    if not found.cases and not found.problems:
+        raise ValueError(f"{source} holds no cases; volumes end in one of {', '.join(SUFFIXES)}")
+    return found
+
+
+def _listing_in(folder: Path) -> Path:
+    """The file that lists the folder's cases, or else the folder."""
+    files = sorted(each for each in folder.iterdir() if not each.name.startswith("."))
+    listings = [each for each in files if each.name.lower().endswith("dataset.json")]
+    listings = listings or [each for each in files if _lists_images(each)]
+    if len(listings) > 1:
+        raise ValueError(
+            f"{folder} has several lists of cases, {[each.name for each in listings]}; "
+            "pass the one you mean as the data"
+        )
+    return listings[0] if listings else folder
+
+
+def _lists_images(path: Path) -> bool:
+    """Whether this is a table that names volume files, rather than one of ages or scores."""
+    if path.suffix.lower() not in _TABLE_SUFFIXES or not path.is_file():
+        return False
+    with path.open("rb") as file:
+        start = file.read(2**16).replace(b"\0", b"").lower()
+    return any(suffix.encode() in start for suffix in SUFFIXES)
+
+
+@dataclass(frozen=True)
+class Survey:
+    grids: Mapping[str, Grid]
+    """Each case's own grid, by its name."""
+    label_ids: tuple[int, ...]
+    """Sorted, without the background's 0."""
+
+    @property
+    def spacing(self) -> tuple[float, ...]:
+        """The median along each canonical axis."""
+        spacings = [grid.canonical().spacing for grid in self.grids.values()]
+        return tuple(np.median(spacings, axis=0).tolist())
+
+    def shapes(self, spacing: Sequence[float]) -> list[tuple[int, ...]]:
+        """The shape of each case on canonical axes at this spacing."""
+        return [grid.canonical().with_spacing(spacing).shape for grid in self.grids.values()]
+
+
+def check_volumes(found: VolumeSet, need_labels: bool) -> Survey:
+    """Read every file once, and raise one ValueError that names all the bad ones.
+
+    If one case has labels, all must have them; only an atlas may go without.
+    """
+    cases = [*found.cases, *filter(None, [found.atlas])]
+    with ThreadPoolExecutor(min(_MOST_READERS, torch.get_num_threads())) as readers:
+        findings = list(readers.map(_inspect, cases))
+    problems = [*found.problems, *_conflicts(cases)]
+    problems += [problem for each in findings for problem in each.problems]
+    unlabelled = [case for case in found.cases if case.labels is None]
+    label_ids = sorted(set().union(*(each.label_ids for each in findings)) - {0})
+    if len(unlabelled) < len(found.cases):
+        problems += [f"{case.image} has no labels" for case in unlabelled]
+        if not label_ids and not problems:
+            problems.append("every label map is empty")
+    elif need_labels and unlabelled:
+        problems.append(f"no image has labels, {unlabelled[0].image} for one")
+    if len(label_ids) > MOST_LABELS and not problems:
+        problems.append(f"a set may have {MOST_LABELS} labels at most, got {len(label_ids)}")
+    if problems := list(dict.fromkeys(problems)):
+        shown = problems[:_MOST_PROBLEMS_SHOWN]
+        shown += [f"and {len(problems) - len(shown)} more"] * (len(problems) > len(shown))
+        raise ValueError("\n  ".join([f"the data in {found.path} cannot be used:", *shown]))
+    grids = {case.name: each.grid for case, each in zip(cases, findings, strict=True) if each.grid}
+    return Survey(grids, tuple(label_ids))
+
+
+class _Findings(NamedTuple):
+    grid: Grid | None
+    label_ids: list[int]
+    problems: list[str]
+
+
+def _inspect(case: Case) -> _Findings:
+    grid, ids, problems = None, [], []
+    try:
+        image = read_volume(case.image, case.items[0])
+        grid = image.grid
+        if (low := image.values.min()) == image.values.max():
+            problems.append(f"the image {case.image} is blank: every voxel is {low:g}")
+    except ValueError as error:
+        problems.append(str(error))
+    try:
+        if case.labels:
+            labels = read_labels(case.labels, case.items[1], grid and (case.image, grid)).values
+            counted = labels.dtype == torch.uint8
+            ids = (
+                labels.flatten().bincount().nonzero()[:, 0] if counted else labels.unique()
+            ).tolist()
+    except ValueError as error:
+        problems.append(str(error))
+    if len(ids) > MOST_LABELS + 1:
+        problems.append(
+            f"{case.labels} holds {len(ids)} different values, but a set may have "
+            f"{MOST_LABELS} labels at most; is it an image?"
+        )
+    return _Findings(grid, ids[: MOST_LABELS + 2], problems)
+
+
+def _conflicts(cases: Sequence[Case]) -> list[str]:
+    images = Counter((os.path.normpath(case.image), case.items) for case in cases)
+    problems = [f"{image} is listed {n} times" for (image, _), n in images.items() if n > 1]
+    named, parts = defaultdict(set), defaultdict(set)
+    for case in cases:
+        named[case.name].add(str(case.image))
+        parts[case.subject] |= {case.part} - {None, "atlas"}
+    problems += [f"{sorted(files)} share one name" for files in named.values() if len(files) > 1]
+    problems += [
+        f"the subject {subject} is in more than one part of the split: {sorted(among)}"
+        for subject, among in parts.items()
+        if len(among) > 1
+    ]
+    return problems
+
+
+def split_volumes(
+    found: VolumeSet, seed: int, validation: float = 0.1, test: float = 0.2
+) -> dict[str, list[Case]]:
+    """The "train", "validation" and "test" cases, with each subject wholly in one of them.
+
+    A part that the data set holds out itself is kept. The others are drawn as these shares of the
+    subjects, and get at least one unless their share is 0.
+    """
+    if not (validation >= 0 and test >= 0 and validation + test < 1):
+        raise ValueError(
+            f"the validation and test shares must not be negative and must sum to less than 1, "
+            f"got {validation} and {test}"
+        )
+    subjects = sorted({case.subject for case in found.cases})
+    part_of = {
+        case.subject: case.part for case in found.cases if case.part in ("validation", "test")
+    }
+    free = (
+        np.random.default_rng(seed).permutation([s for s in subjects if s not in part_of]).tolist()
+    )
+    shares = {"test": test, "validation": validation}
+    wanted = [part for part, share in shares.items() if share and part not in part_of.values()]
+    if len(free) <= len(wanted):
+        raise ValueError(
+            f"too few subjects in {found.path}: {', '.join([*wanted, 'train'])} need one each, "
+            f"got {len(free)}: {sorted(free)}"
+        )
+    for done, part in enumerate(wanted):
+        spare = len(free) - (len(wanted) - done)
+        count = min(max(1, round(shares[part] * len(subjects))), spare)
+        part_of |= dict.fromkeys(free[:count], part)
+        free = free[count:]
+    return {
+        part: [case for case in found.cases if part_of.get(case.subject, "train") == part]
+        for part in ("train", "validation", "test")
+    }
+
+
+class Prepared(Sequence[Item]):
+    """`prepare(case)` for each case, on demand. Results are kept until they fill `cache_bytes`.
+
+    Items are shared, so do not change them in place. Nothing is evicted: training visits each case
+    once an epoch, so recent ones are no likelier to be needed than others.
+    """
+
+    def __init__(
+        self, cases: Sequence[Any], prepare: Callable[[Any], Item], cache_bytes: int = CACHE_BYTES
+    ) -> None:
+        self.cases, self._prepare = cases, prepare
+        self._cache: dict[int, Item] = {}
+        self._room = cache_bytes
+
+    def __len__(self) -> int:
+        return len(self.cases)
+
+    def __getitem__(self, index: Any) -> Any:
+        if index in self._cache:
+            return self._cache[index]
+        item = self._prepare(self.cases[index])
+        if (size := _bytes_in(item)) <= self._room:
+            self._cache[index] = item
+            self._room -= size
+        return item
+
+
+def _bytes_in(item: object) -> int:
+    if isinstance(item, torch.Tensor):
+        return item.untyped_storage().nbytes()
+    if isinstance(item, np.ndarray):
+        return item.nbytes
+    if isinstance(item, tuple | list):
+        return sum(map(_bytes_in, item))
+    if isinstance(item, dict):
+        return sum(map(_bytes_in, item.values()))
+    return _bytes_in(vars(item)) if is_dataclass(item) else 0

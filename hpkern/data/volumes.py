@@ -1,0 +1,145 @@
+"""Values on a grid: scaling their intensities, and moving them to another grid."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from hpkern.data.grids import MOST_VOXELS, Grid
+
+__all__ = ["Grid", "Volume", "normalize", "resample", "sample", "slabs"]
+
+_CLIPPED_PERCENT = 0.5
+_SLAB_VOXELS = 2**18
+
+
+@dataclass(frozen=True, eq=False)
+class Volume:
+    """Values of shape (D, H, W) or (C, D, H, W), and the affine from indices to RAS millimetres.
+
+    Images are floating point, and label maps are integers.
+    """
+
+    values: Tensor
+    affine: np.ndarray
+    header: Any = field(default=None, repr=False)
+
+    @property
+    def grid(self) -> Grid:
+        return Grid(tuple(self.values.shape[-3:]), self.affine, self.header)
+
+    def to(self, values: Tensor) -> "Volume":
+        """Other values on the same grid."""
+        return Volume(values, self.affine, self.header)
+
+
+def normalize(image: Volume) -> Volume:
+    """Scale to [0, 1], clipping the darkest and the brightest 0.5%. A constant image becomes 0.
+
+    The brightest are counted among the voxels above the dark level, so that the empty margin
+    around a brain does not change its contrast.
+    """
+    values = image.values.float()
+    flat = values.numpy(force=True).ravel("K")
+    low = np.percentile(flat, _CLIPPED_PERCENT, method="lower")
+    if low == flat.max():
+        low = flat.min()
+    lit = flat[flat > low]
+    if not lit.size:
+        return image.to(torch.zeros_like(values))
+    high = np.percentile(lit, 100 - _CLIPPED_PERCENT, method="higher", overwrite_input=True)
+    return image.to((values - float(low)).div_(float(high - low)).clamp_(0, 1))
+
+
+def resample(volume: Volume, grid: Grid, fill: float = 0) -> Volume:
+    """The volume as seen on another grid, by the rules of `sample`.
+
+    Flips, swaps of axes, crops and pads copy values exactly. To undo any chain of grids, resample
+    the result to the first one.
+    """
+    if math.prod(grid.shape) > MOST_VOXELS:
+        raise ValueError(
+            f"resampling {volume.grid} would give {grid}, past the limit of {MOST_VOXELS:,} voxels"
+        )
+    mapping = np.linalg.solve(volume.affine, grid.affine)[:3]
+    crossed = np.abs(mapping[:, :3]) * grid.shape > 1e-4
+    if (crossed.sum(0) == 1).all() and (crossed.sum(1) == 1).all():
+        values = _resample_by_axis(volume.values, mapping, crossed.argmax(0), grid.shape, fill)
+    else:
+        values = volume.values.new_empty(*volume.values.shape[:-3], *grid.shape)
+        for rows, positions in slabs(grid.shape, mapping, values.device):
+            values[..., rows, :, :] = sample(volume.values, positions, fill)
+    return Volume(values, grid.affine, grid.header)
+
+
+def sample(values: Tensor, positions: Tensor, fill: float = 0) -> Tensor:
+    """Read (..., D, H, W) values at (d, h, w, 3) voxel positions, as ITK does.
+
+    Floats are blended linearly. Integers take the nearest voxel, with halves rounded up. The
+    outermost voxels reach half a voxel outwards, and beyond them lies `fill`.
+    """
+    sizes = positions.new_tensor(values.shape[-3:])
+    inside = ((positions >= -0.5) & (positions < sizes - 0.5)).all(-1)
+    positions = positions.where(inside[..., None], 0)
+    if values.is_floating_point():
+        unit = ((2 * positions + 1) / sizes - 1).flip(-1).to(values.dtype)
+        channels = values.reshape(1, -1, *values.shape[-3:])
+        found = F.grid_sample(channels, unit[None], padding_mode="border", align_corners=False)
+        found = found.reshape(*values.shape[:-3], *inside.shape)
+    else:
+        i, j, k = (positions + 0.5).floor().minimum(sizes - 1).long().unbind(-1)
+        found = values[..., i, j, k]
+    return found.masked_fill(~inside, fill)
+
+
+def slabs(
+    shape: tuple[int, ...], mapping: np.ndarray, device: torch.device | None = None
+) -> Iterator[tuple[slice, Tensor]]:
+    """Runs of a grid's first axis, each with its indices under an affine map: (d, H, W, 3) float64.
+
+    Whole, these positions would take six times the memory of the image.
+    """
+    i, j, k, offset = torch.tensor(mapping[:3].T, dtype=torch.float64, device=device)
+    first, second, third = (torch.arange(size, device=device)[:, None] for size in shape)
+    plane = (second * j)[:, None] + third * k + offset
+    step = max(1, _SLAB_VOXELS // (shape[1] * shape[2]))
+    for start in range(0, shape[0], step):
+        rows = slice(start, start + step)
+        yield rows, (first[rows] * i)[:, None, None] + plane
+
+
+def _resample_by_axis(
+    values: Tensor, mapping: np.ndarray, sources: np.ndarray, shape: tuple[int, ...], fill: float
+) -> Tensor:
+    """For grids with parallel axes: new axis `a` runs along old axis `sources[a]`."""
+    leading = values.ndim - 3
+    values = values.permute(*range(leading), *(leading + sources).tolist()).contiguous()
+    growth = np.divide(shape, values.shape[-3:])
+    for axis in np.argsort(growth).tolist():  # shrinking first keeps the steps small
+        step, start = mapping[sources[axis], [axis, 3]]
+        values = _resample_axis(values, axis - 3, start + step * np.arange(shape[axis]), fill)
+    return values
+
+
+def _resample_axis(values: Tensor, axis: int, positions: np.ndarray, fill: float) -> Tensor:
+    size = values.shape[axis]
+    halves = np.round(2 * positions) / 2
+    positions = np.where(np.abs(positions - halves) < 1e-4, halves, positions)
+    outside = np.flatnonzero((positions < -0.5) | (positions >= size - 0.5))
+    positions = positions.clip(0, size - 1)
+
+    def take(indices: np.ndarray) -> Tensor:
+        index = torch.tensor(indices, dtype=torch.long, device=values.device)
+        return values[(..., index) + (slice(None),) * (-1 - axis)]
+
+    if values.is_floating_point() and (positions % 1).any():
+        weights = values.new_tensor(positions % 1).view(-1, *[1] * (-1 - axis))
+        result = take(np.floor(positions)).lerp_(take(np.ceil(positions)), weights)
+    else:
+        result = take(np.floor(positions + 0.5))
+    return result.index_fill_(axis, torch.tensor(outside, device=values.device), fill)
