@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 PLOT_SUFFIXES = (".png", ".svg", ".pdf")
+DRAFT_PREFIX = ".draft-"
 
 
 def prepare_output(path: Path, overwrite: bool, suffixes: tuple[str, ...] = ()) -> None:
@@ -23,7 +24,7 @@ def prepare_output(path: Path, overwrite: bool, suffixes: tuple[str, ...] = ()) 
 def writing(path: Path, overwrite: bool) -> Iterator[Path]:
     """Yield a draft of the same name, which becomes `path` if the block succeeds."""
     prepare_output(path, overwrite)
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".draft-") as folder:
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=DRAFT_PREFIX) as folder:
         draft = Path(folder, path.name)
         yield draft
         draft.replace(path)

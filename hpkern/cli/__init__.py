@@ -2,7 +2,7 @@
 
 import typer
 
-from hpkern.cli import bench, bench_cam, bench_pool, bench_stain, check, demo, stain
+from hpkern.cli import bench, bench_cam, bench_pool, bench_stain, check, demo, stain, train
 from hpkern.cli.errors import ReportingGroup
 
 app = typer.Typer(
@@ -16,5 +16,6 @@ app.command()(check.check)
 bench.app.command()(bench_pool.pool)
 bench.app.command()(bench_cam.cam)
 bench.app.command()(bench_stain.stain)
+app.add_typer(train.app, name="train")
 app.add_typer(bench.app, name="bench")
 app.add_typer(stain.app, name="stain")

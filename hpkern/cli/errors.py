@@ -5,6 +5,8 @@ from typing import Any
 import typer
 from typer.core import TyperGroup
 
+_EXPECTED = (ValueError, TypeError, RuntimeError, OSError, MemoryError, FloatingPointError)
+
 
 class ReportingGroup(TyperGroup):
     def invoke(self, ctx: Any) -> Any:
@@ -14,7 +16,7 @@ class ReportingGroup(TyperGroup):
             raise
         except ModuleNotFoundError as error:
             message = f'{error}. Install the recipes extra: pip install ".[recipes]"'
-        except (ValueError, TypeError, RuntimeError, OSError, MemoryError) as error:
+        except _EXPECTED as error:
             message = str(error)
         typer.echo(f"Error: {message}", err=True)
         raise typer.Exit(1)

@@ -1,0 +1,92 @@
+"""`hpkern train`: a command for each recipe, whose flags are the fields of its settings."""
+
+import importlib
+import inspect
+import typing
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+from typer.core import TyperGroup
+
+from hpkern.recipes import RECIPES
+
+
+class _Recipes(TyperGroup):
+    """Builds a recipe's command when it is asked for, as settings need the recipes extra."""
+
+    def list_commands(self, ctx: Any) -> list[str]:
+        return list(RECIPES)
+
+    def get_command(self, ctx: Any, cmd_name: str) -> Any:
+        return command(f"hpkern.recipes.{cmd_name}") if cmd_name in RECIPES else None
+
+
+app = typer.Typer(cls=_Recipes, no_args_is_help=True, help="Run a training recipe.")
+
+
+def command(package: str) -> Any:
+    package = package.replace("-", "_")
+    settings = importlib.import_module(f"{package}.settings").Settings
+
+    def train(out: Path, preset: str | None, config: Path | None, **flags: Any) -> None:
+        given = {name: value for name, value in flags.items() if value is not None}
+        chosen = settings.combine(preset, config, **given)
+        from hpkern.recipes.runner.folder import check_free
+
+        check_free(out, chosen)  # before the data are read
+        importlib.import_module(f"{package}.train").train(chosen, out)
+
+    presets = "|".join(settings.presets)
+    parameters = [
+        _flag("out", Path, ..., help="The run folder. An unfinished run in it resumes."),
+        _flag("preset", str, None, help="Other defaults, which flags override.", metavar=presets),
+        _flag("config", Path, None, help="A YAML file of settings, which flags override."),
+        *(_setting_flag(settings, name) for name in settings.model_fields),
+    ]
+    train.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    train.__annotations__ = {each.name: each.annotation for each in parameters}
+    single = typer.Typer(add_completion=False)
+    single.command(settings.recipe, help=settings.__doc__)(train)
+    return typer.main.get_command(single)
+
+
+def _flag(name: str, kind: Any, default: Any, *names: str, **option: Any) -> inspect.Parameter:
+    return inspect.Parameter(
+        name,
+        inspect.Parameter.KEYWORD_ONLY,
+        default=inspect.Parameter.empty if default is ... else default,
+        annotation=Annotated[kind, typer.Option(*names, **option)],
+    )
+
+
+def _setting_flag(settings: Any, name: str) -> inspect.Parameter:
+    """Flags stay text and default to None, so that the settings convert, check and fill them."""
+    field = settings.model_fields[name]
+    types = _leaves(field.annotation)
+    default = None if field.is_required() else field.default
+    shown = ",".join(map(str, default)) if isinstance(default, tuple) else str(default)
+    option = {
+        "help": " ".join((field.description or "").split()),
+        "show_default": default is not None and shown,
+        "rich_help_panel": "Machine" if name in settings.machine else "Settings",
+    }
+    if bool in types:
+        return _flag(name, bool | None, None, **option)
+    if choices := [str(each) for each in types if not isinstance(each, type)]:
+        option["help"] += f" Choices: {', '.join(choices)}."
+    metavar = "choice" if choices else types[-1].__name__.lower()
+    kind, more = (list[str], ",...") if tuple in types else (str, "")
+    flag = f"--{name.replace('_', '-')}"
+    return _flag(name, kind | None, None, flag, metavar=f"<{metavar}{more}>", **option)
+
+
+def _leaves(annotation: Any) -> list[Any]:
+    """The plain types and literal values in an annotation, outermost first."""
+    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin is None:
+        return [] if annotation in (type(None), ...) else [annotation]
+    if origin is Literal:
+        return list(arguments)
+    inner = arguments[:1] if origin is Annotated else arguments
+    return [tuple] * (origin is tuple) + [leaf for each in inner for leaf in _leaves(each)]

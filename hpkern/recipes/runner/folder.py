@@ -1,0 +1,152 @@
+"""The run folder's format: claiming one, and reading a finished one.
+
+settings.json     the format version, the recipe and its settings
+splits.json       which cases are in which part
+NAME/last.ckpt    Lightning's checkpoint, while the training NAME is under way
+NAME/model.pt     its chosen weights, a state_dict
+NAME/metrics.json its curves and times; marks it as done
+report.html
+results.json      written last; marks the run as finished
+"""
+
+import json
+import pickle
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+import pydantic_core
+import torch
+from torch import Tensor, nn
+
+import hpkern
+from hpkern import _files
+from hpkern.recipes.settings import RecipeSettings
+
+FORMAT = 1
+SETTINGS, SPLITS, RESULTS, REPORT = "settings.json", "splits.json", "results.json", "report.html"
+CHECKPOINT, MODEL, METRICS, LOCK = "last.ckpt", "model.pt", "metrics.json", ".lock"
+
+_Settings = TypeVar("_Settings", bound=RecipeSettings)
+
+
+@dataclass(frozen=True)
+class SavedRun(Generic[_Settings]):
+    folder: Path
+    settings: _Settings
+    results: dict[str, Any]
+    """As in results.json, where None stands for a number that was not finite."""
+
+    def weights(self, training: str) -> dict[str, Tensor]:
+        return load_tensors(self.folder / training / MODEL)
+
+
+def recipe_of(folder: Path) -> str:
+    return _header(folder)["recipe"]
+
+
+def load_run(folder: Path, settings: type[_Settings]) -> SavedRun[_Settings]:
+    """A finished run of the recipe that has these settings."""
+    header = _header(folder)
+    if header["recipe"] != settings.recipe:
+        raise ValueError(f"{folder} is a {header['recipe']} run; expected {settings.recipe}")
+    if not (folder / RESULTS).exists():
+        raise ValueError(f"the run {folder} is not finished; its training command resumes it")
+    return SavedRun(folder, settings(**header["settings"]), read_json(folder / RESULTS))
+
+
+def check_free(folder: Path, settings: RecipeSettings) -> None:
+    """Raise unless the folder is new, or holds an unfinished run with these settings."""
+    if folder.is_file():
+        raise NotADirectoryError(f"--out must be a folder, got the file {folder}")
+    if not (folder / SETTINGS).exists():
+        if folder.exists() and any(not path.name.startswith(".") for path in folder.iterdir()):
+            raise FileExistsError(f"{folder} holds files that are not a run; choose another --out")
+        return
+    header = _header(folder)
+    if (folder / RESULTS).exists():
+        raise FileExistsError(f"{folder} holds a finished run; choose another --out")
+    before = {"recipe": header["recipe"], **header["settings"]}
+    now = {"recipe": settings.recipe, **settings.model_dump(mode="json")}
+    changes = [
+        f"{name} was {before[name]} and is now {value}"
+        for name, value in now.items()
+        if name not in settings.machine and before.get(name, value) != value
+    ]
+    if changes:
+        raise ValueError(
+            f"{folder} holds an unfinished run with other settings: {'; '.join(changes)}. "
+            "Repeat its command, or choose another --out"
+        )
+
+
+def claim(folder: Path, settings: RecipeSettings, splits: Any) -> None:
+    """Start or resume a run in a folder whose lock is held."""
+    check_free(folder, settings)
+    if (folder / SETTINGS).exists():
+        for draft in list(folder.rglob(f"{_files.DRAFT_PREFIX}*")):
+            shutil.rmtree(draft)
+    else:
+        header = {"format": FORMAT, "hpkern": hpkern.__version__, "recipe": settings.recipe}
+        write_json(folder / SETTINGS, {**header, "settings": settings.model_dump(mode="json")})
+    if not (folder / SPLITS).exists():
+        write_json(folder / SPLITS, splits)
+    elif read_json(folder / SPLITS) != json.loads(_to_json(splits)):
+        raise ValueError(
+            f"the data have changed since the run {folder} began; choose another --out"
+        )
+
+
+def _header(folder: Path) -> dict[str, Any]:
+    header = read_json(folder / SETTINGS) if (folder / SETTINGS).is_file() else None
+    if not isinstance(header, dict) or not {"format", "recipe", "settings"} <= header.keys():
+        raise ValueError(f"{folder} is not a run folder: it has no {SETTINGS} from `hpkern train`")
+    if header["format"] != FORMAT:
+        raise ValueError(
+            f"{folder} has format {header['format']}, and this hpkern reads {FORMAT}; upgrade it"
+        )
+    return header
+
+
+def _to_json(data: Any, inf_nan_mode: Any = "null") -> bytes:
+    return pydantic_core.to_json(
+        data, indent=1, inf_nan_mode=inf_nan_mode, fallback=lambda array: array.tolist()
+    )
+
+
+def as_plain_data(data: Any) -> Any:
+    """Lists, dicts, text and numbers as JSON holds them, but keeping NaN and infinity."""
+    return json.loads(_to_json(data, "constants"))
+
+
+def write_json(path: Path, data: Any) -> None:
+    with _files.writing(path, overwrite=True) as draft:
+        draft.write_bytes(_to_json(data))
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"cannot read {path}: {error}") from error
+
+
+def copy_of_weights(network: nn.Module) -> dict[str, Tensor]:
+    weights = network.state_dict()
+    for name, value in weights.items():
+        if isinstance(value, Tensor):
+            weights[name] = value.to("cpu", copy=True)
+    return weights
+
+
+def save_tensors(path: Path, data: Any) -> None:
+    with _files.writing(path, overwrite=True) as draft:
+        torch.save(data, draft)
+
+
+def load_tensors(path: Path) -> Any:
+    try:
+        return torch.load(path, "cpu", weights_only=True)
+    except (RuntimeError, EOFError, pickle.UnpicklingError) as error:
+        raise ValueError(f"cannot read {path}: {error}") from error

@@ -1,0 +1,140 @@
+"""A run: trainings and tests that each happen once, however often the run is killed."""
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+
+import filelock
+from torch import nn
+
+from hpkern import _files
+from hpkern.recipes.runner import folder, training
+from hpkern.recipes.runner.batches import Collate, Plan
+from hpkern.recipes.runner.machine import Machine
+from hpkern.recipes.runner.task import Task
+from hpkern.recipes.settings import RecipeSettings
+from hpkern.reports import page, trainings
+
+_Result = TypeVar("_Result")
+Sections = Callable[[dict[str, Any], Path], list[page.Section]]
+
+
+@contextlib.contextmanager
+def open_run(settings: RecipeSettings, out: Path, splits: Any) -> Iterator["Run"]:
+    """Start a run in `out`, or resume the unfinished one there if settings and splits match."""
+    machine = Machine(settings)
+    lock = filelock.FileLock(out / folder.LOCK, blocking=False)
+
+    def claim() -> None:
+        folder.check_free(out, settings)  # before the lock leaves a file there
+        out.mkdir(parents=True, exist_ok=True)
+        try:
+            lock.acquire()
+        except filelock.Timeout:
+            raise BlockingIOError(f"another command is working in {out}") from None
+        folder.claim(out, settings, splits)
+
+    try:
+        machine.by_writer(claim)
+        yield Run(settings, out, machine)
+    finally:
+        lock.release()
+
+
+class Run:
+    """Every process makes the same calls in the same order, and only the first writes."""
+
+    def __init__(self, settings: RecipeSettings, out: Path, machine: Machine) -> None:
+        self.settings, self.folder, self.machine = settings, out, machine
+        self.device = machine.device
+        self._trainings: dict[str, dict[str, Any]] = {}
+
+    def fit(self, name: str, task: Task, plan: Plan) -> dict[str, Any]:
+        """Give `task.network` its trained weights, and return the training's record.
+
+        The record has steps, best_step, best_error, history, validation, seconds_per_step (the
+        median, with loading) and loading_share. Raises FloatingPointError if it diverges.
+        """
+        place = self.folder / name
+        if not self.machine.by_writer((place / folder.METRICS).exists):
+            steps = min(plan.steps, self.settings.max_steps or plan.steps)
+            record = training.train(
+                name,
+                task,
+                dataclasses.replace(plan, steps=steps),
+                self.machine,
+                place / folder.CHECKPOINT,
+                self.settings.checkpoint_seconds,
+            )
+            self.machine.by_writer(lambda: _keep(place, task.network, record))
+        else:
+            task.network.load_state_dict(folder.load_tensors(place / folder.MODEL))
+        self._trainings[name] = self.machine.by_writer(lambda: _close(place))
+        return self._trainings[name]
+
+    def evaluate(
+        self,
+        module: nn.Module,
+        dataset: Any,
+        score: Callable[[Any], Iterable[_Result]],
+        batch_size: int = 1,
+        collate: Collate | None = None,
+    ) -> list[_Result]:
+        """The items that `score` returns for each batch: every case once, in order, on the CPU.
+
+        `module` is moved to the device and is in evaluation mode meanwhile; gradients are off.
+        """
+        total = math.ceil(len(dataset) / batch_size / self.machine.processes)
+        with self.machine.progress(transient=True) as progress:
+            bar = progress.add_task("evaluating", total=total)
+            return self.machine.evaluate(
+                module, dataset, score, batch_size, collate, lambda: progress.advance(bar)
+            )
+
+    def once(self, name: str, compute: Callable[[], _Result]) -> _Result:
+        """Compute tensors and plain data, or load what an earlier attempt stored as NAME.pt."""
+        path = self.folder / f"{name}.pt"
+        if not self.machine.by_writer(path.exists):
+            result = compute()
+            self.machine.by_writer(lambda: folder.save_tensors(path, result))
+        return folder.load_tensors(path)
+
+    def write(self, name: str, save: Callable[[Path], object]) -> None:
+        """Let `save` write a file of the run, which appears whole or not at all."""
+
+        def write_whole() -> None:
+            with _files.writing(self.folder / name, overwrite=True) as draft:
+                save(draft)
+
+        self.machine.by_writer(write_whole)
+
+    def finish(self, results: dict[str, Any], sections: Sections) -> dict[str, Any]:
+        """Write the report and the results, and print the report's first section."""
+        results = folder.as_plain_data(results)
+        settings = self.settings.model_dump(mode="json")
+
+        def write_report(draft: Path) -> None:
+            with page.plain_text():
+                own = sections(results, self.folder)
+                common = trainings.sections(self._trainings, settings)
+                html = page.render(f"hpkern train {self.settings.recipe}", [*own, *common])
+            draft.write_text(html, encoding="utf-8")
+            page.show(own[0])
+            print(f"Report: {self.folder / folder.REPORT}")
+
+        self.write(folder.REPORT, write_report)
+        self.machine.by_writer(lambda: folder.write_json(self.folder / folder.RESULTS, results))
+        return results
+
+
+def _keep(place: Path, network: nn.Module, record: dict[str, Any]) -> None:
+    folder.save_tensors(place / folder.MODEL, folder.copy_of_weights(network))
+    folder.write_json(place / folder.METRICS, record)
+
+
+def _close(place: Path) -> dict[str, Any]:
+    (place / folder.CHECKPOINT).unlink(missing_ok=True)
+    return folder.read_json(place / folder.METRICS)

@@ -1,0 +1,58 @@
+import pytest
+
+from hpkern.cli.train import command
+from tests.recipes.toy import train as toy
+from tests.recipes.toy.settings import Settings
+
+
+@pytest.fixture
+def parse(monkeypatch):
+    monkeypatch.setattr(toy, "train", lambda settings, out: seen.append(settings))
+    seen = []
+
+    def parsed(line):
+        command("tests.recipes.toy").main(["--out", "run", *line.split()], standalone_mode=False)
+        return seen.pop()
+
+    return parsed
+
+
+def test_flags_override_the_file_which_overrides_the_preset(parse, tmp_path):
+    config = tmp_path / "settings.yaml"
+    config.write_text("preset: quick\nrate: 1e-4\nbatch_size: 2\nseed: 5\n")
+    settings = parse(f"--config {config} --seed 0 --no-dropout --arms b,a --arms b")
+    assert settings == Settings(steps=6, rate=1e-4, batch_size=2, dropout=False, arms=("b", "a"))
+    assert parse("") == Settings()
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        b"\xef\xbb\xbfBatch-Size: 2\r\n\r\narms: [b]\r\n",
+        "# notes\nbatch_size: '2'\narms:\n- b\n".encode("utf-16"),
+        b'{"batch_size": 2.0, "arms": "b"}',
+    ],
+)
+def test_yaml_as_people_save_it(content, tmp_path):
+    (tmp_path / "a.yaml").write_bytes(content)
+    assert Settings.combine(config=tmp_path / "a.yaml") == Settings(batch_size=2, arms=("b",))
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("stepz: 3", "no setting stepz"),
+        ("steps: 0", "steps: .*greater than 0, got 0"),
+        ("rate: 0,5", "rate: .*number, got '0,5'"),
+        ("rate: .nan", "rate: .*finite"),
+        ("arms: a,c", "arms: .*'a' or 'b', got 'c'"),
+        ("steps: 3\nSteps: 4", "steps more than once"),
+        ("steps=3", "setting: value"),
+        ("steps:\n\t3", "cannot read .*a.yaml"),
+        ("preset: fast", "one of quick, got 'fast'"),
+    ],
+)
+def test_a_bad_setting_is_named(content, message, tmp_path):
+    (tmp_path / "a.yaml").write_text(content)
+    with pytest.raises(ValueError, match=message):
+        Settings.combine(config=tmp_path / "a.yaml")
