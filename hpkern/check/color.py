@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from hpkern.check.case import Case
-from hpkern.ops.color.function import hed_jitter, hsv_jitter
+from hpkern.ops.color.function import hed_jitter, hsv_jitter, log_affine
 
 _TOLERANCES = {torch.uint8: 1, torch.float32: 2e-6, torch.float16: 5e-4, torch.bfloat16: 4e-3}
 _STANDARDISED: dict[str, Any] = {"mean": (0.7, 0.5, 0.6), "std": (0.2, 0.25, 0.15)}
@@ -29,6 +29,8 @@ def _case(
         images = images.movedim(-1, 1) if interleaved else images.movedim(-1, 1).contiguous()
         if jitter is hsv_jitter:
             return [images, torch.tensor([-0.3, 0.6]), torch.tensor([0.8, -0.5])]
+        if jitter is log_affine:
+            return [images, torch.eye(3) + torch.empty(2, 3, 3).uniform_(-0.4, 0.4)]
         alpha, beta = torch.empty(2, 2, 3).uniform_(-0.2, 0.2)
         inputs = images, 1 + alpha, beta
         return [each.requires_grad_(images.is_floating_point()) for each in inputs]
@@ -72,6 +74,7 @@ CASES = [
         view=lambda x: x[..., ::2],
         tuned=False,
     ),
+    _case("log-affine uint8", log_affine, (48, 52), offset=1 / 255, white=240 / 255),
     _hsv("hsv uint8 planar", size=(48, 52)),
     _hsv("hsv uint8 interleaved", size=(48, 52), interleaved=True),
     _hsv("hsv float32 odd", size=(13, 19), stored=torch.float32, **_STANDARDISED),

@@ -91,6 +91,20 @@ def hsv_jitter(
     )
 
 
+def log_affine(images: Tensor, matrix: Tensor, offset: float, white: float) -> Tensor:
+    """Mix the optical densities d = −ln((x + offset) / white) of each image anew: d ← d · matrix.
+
+    `matrix` is (N, 3, 3), or (3, 3) for all images alike. The images and the result are those of
+    `hed_jitter`. Only the reference has gradients.
+    """
+    arguments.check_images(images)
+    backend = _backend(images, images.dtype)
+    if backend == "reference":
+        return reference.log_affine(images, matrix, offset, white)
+    matrix = arguments.per_image(matrix, "matrix", images, (3, 3))
+    return _on_batch(operators.log_affine, images, matrix, offset, white, backend)
+
+
 def _backend(images: Tensor, stored: torch.dtype) -> str:
     backend = backends.requested(images.device)
     if stored != torch.float64:

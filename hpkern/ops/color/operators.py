@@ -116,6 +116,20 @@ def _hed_gradients(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
     )
 
 
+def _log_affine(
+    images: Tensor, matrix: Tensor, offset: float, white: float, backend: str
+) -> Tensor:
+    kernels = _kernels(backend, images)
+    change = _parameter(matrix - torch.eye(3, device=matrix.device), "matrix", images)
+    alpha, beta = change.new_ones(len(images), 3), change.new_zeros(len(images), 3)
+    space = stain_space(arguments.HED_STAINS, offset, white)
+    scaling, dtype = arguments.output_format(images.dtype, None, None, None)
+    out = with_huge_pages(_empty(images, dtype))
+    if out.numel() and not kernels.log_affine(images, out, alpha, beta, change, space, scaling):
+        arguments.require_colours(images)
+    return out
+
+
 def _hsv_jitter(
     images: Tensor,
     hue: Tensor,
@@ -161,6 +175,9 @@ hed_jitter = define_operator(
     lambda images, *others: _empty(images, others[-2]),
     _hed_gradients,
     _save,
+)
+log_affine = define_operator(
+    "log_affine", _log_affine, lambda images, *_: _empty(images, images.dtype)
 )
 hsv_jitter = define_operator(
     "hsv_jitter",

@@ -41,6 +41,15 @@ def hsv_jitter(
     return _stored(y, *arguments.output_format(images.dtype, mean, std, dtype))
 
 
+def log_affine(images: Tensor, matrix: Tensor, offset: float, white: float) -> Tensor:
+    """See `hpkern.ops.color.function.log_affine`."""
+    x, matrix = _operands(images, (3, 3), matrix=matrix)
+    logs = torch.log((x + offset) / white)
+    change = (logs.unsqueeze(-3) * matrix).sum(-4) - logs
+    y = x + (x + offset) * torch.expm1(change.clamp(-64, 64))
+    return _stored(y, *arguments.output_format(images.dtype, None, None, None))
+
+
 def shift_hsv(x: Tensor, turn: Tensor, change: Tensor) -> Tensor:
     """The formula of `hsv_jitter`, on floats that broadcast."""
     x = _clip(x, 0, 1)
