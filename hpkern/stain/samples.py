@@ -3,8 +3,9 @@
 torchvision and Pillow are never imported here: whoever passes their objects has loaded them.
 """
 
+import os
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -16,6 +17,7 @@ from torch.utils import _pytree as pytree  # as torchvision's transforms do
 from hpkern.ops.color import arguments
 
 Restore = Callable[[Tensor], Any]
+Transform = Callable[[Tensor, list[Tensor]], tuple[Tensor, list[Tensor]]]
 
 
 class ImageTransform(nn.Module):
@@ -36,13 +38,15 @@ class ImageTransform(nn.Module):
         raise NotImplementedError
 
     def forward(self, *inputs: Any) -> Any:
-        sample = inputs[0] if len(inputs) == 1 else inputs
+        return self._on_sample(inputs[0] if len(inputs) == 1 else inputs, self.transform)
+
+    def _on_sample(self, sample: Any, transform: Transform) -> Any:
         alone = _is_picture(sample)  # the common case skips the walk
         leaves, structure = ([sample], None) if alone else pytree.tree_flatten(sample)
         index = 0 if alone else _find_image(sample, leaves)
         images, restore = _open_image(leaves[index])
         masks = _open_masks(leaves, index, images) if self.moves_pixels else {}
-        images, moved = self.transform(images, [mask for mask, _ in masks.values()])
+        images, moved = transform(images, [mask for mask, _ in masks.values()])
         leaves[index] = restore(images)
         for (position, (_, restore)), mask in zip(masks.items(), moved, strict=True):
             leaves[position] = restore(mask)
@@ -54,6 +58,22 @@ class ImageTransform(nn.Module):
         if due and images.is_floating_point() and not torch.compiler.is_compiling():
             arguments.require_colours(images)
             self._checked_on_gpu = images.numel() > 0
+
+
+def batches_in(samples: Any) -> Iterator[Tensor]:
+    """As (N, 3, H, W): the image or batch of one sample, or of each in a list or other iterable."""
+    if isinstance(samples, str | bytes | os.PathLike):
+        raise TypeError(f"expected images, got the path {samples!r}; read the file first")
+    is_one = isinstance(samples, Tensor | np.ndarray | Mapping) or not (
+        isinstance(samples, Iterable) or hasattr(samples, "__getitem__")
+    )
+    if isinstance(samples, tuple | list):  # an image with its labels, as a DataLoader gives them
+        is_one = sum(_is_picture(x) and _has_three_channels(x) for x in samples) == 1
+    for sample in [samples] if is_one else samples:
+        leaves = pytree.tree_leaves(sample)
+        images, _ = _open_image(leaves[_find_image(sample, leaves)])
+        arguments.require_colours(images)
+        yield images.detach() if images.ndim == 4 else images.detach()[None]
 
 
 def _is_a(value: Any, module: str, name: str) -> bool:

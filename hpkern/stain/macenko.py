@@ -1,0 +1,126 @@
+"""Macenko et al. 2009: find an image's two stains, and replace them with the template's."""
+
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hpkern.ops.color.function import log_affine
+from hpkern.stain import pixels
+from hpkern.stain.normalizer import MatchingNormalizer
+
+# Haematoxylin, then eosin: the RGB density of a unit amount, and the 99th percentile of the amount.
+_STANDARD = np.array([[0.5626, 0.7201, 0.4062, 1.9705], [0.2159, 0.8012, 0.5581, 1.0308]])
+_WHITE, _LEAST_DENSITY, _TAIL = 240, 0.15, 0.01
+
+# In 300 images of four H&E collections the stains were at least 11° apart, and haematoxylin's red
+# density was at least 0.34. Below these limits the "two stains" are one stain and its noise.
+_LEAST_ANGLE, _LEAST_RED = np.radians(10), 0.3
+_MOST_PIXELS_PER_TISSUE_PIXEL = 4  # or in a nearly empty image the percentile would be glass's
+
+
+class Macenko(MatchingNormalizer):
+    """Replace an image's haematoxylin and eosin with the template's, in colour and in strength.
+
+    With densities −ln((v + 1) / 240), the stains are the 1st and 99th percentile directions in the
+    main plane of the pixels that reach 0.15 in all channels. Each stain's amount is scaled so that
+    its 99th percentile is the template's. The fused colour kernel applies the result.
+
+    `fit()` without a template takes the customary reference stains. `template` and `source` have a
+    row for each stain: its RGB density, then that percentile, which is 0 if the stain is absent.
+
+    Args:
+        max_gain: The most that a stain's amount is multiplied by.
+    """
+
+    statistics_shape = (2, 4)
+    measured_pixels = 512 * 512
+
+    def fit(self, template: Any = None) -> Self:
+        if template is not None:
+            return super().fit(template)
+        self.template = _STANDARD.copy()
+        return self
+
+    def check_template(self, statistics: np.ndarray) -> None:
+        if not statistics[:, 3].all():
+            raise ValueError(
+                "the template shows only one stain; choose tissue with both haematoxylin and eosin"
+            )
+
+    def measure(self, levels: Tensor) -> np.ndarray:
+        tissue = pixels.is_tissue(levels)
+        density = levels.add_(1).mul_(1 / _WHITE).log_().neg_()
+        stains, are_two = _two_stains(density)
+        present = np.ones((len(stains), 2))
+        for index in np.flatnonzero(~are_two):
+            stains[index], present[index] = _one_stain(density[index, None], tissue[index, None])
+        counted = _MOST_PIXELS_PER_TISSUE_PIXEL * pixels.sums(tissue)
+        ranks = _tail_ranks(np.minimum(counted, density.shape[2]))
+        amounts = pixels.mix(density, _unmixing(stains))
+        maxima = _order_statistics(amounts, density.shape[2] - 1 - ranks[:, None].repeat(2, 1))
+        return np.concatenate([stains, maxima.clip(0) * present[..., None]], 2)
+
+    def match(self, images: Tensor, source: np.ndarray, template: np.ndarray) -> Tensor:
+        maxima = source[..., 3:]
+        gain = np.divide(template[:, 3:], maxima, out=np.ones_like(maxima), where=maxima > 0)
+        matrix = _unmixing(source[..., :3]) @ (np.minimum(gain, self.max_gain) * template[:, :3])
+        matrices = torch.from_numpy(matrix.astype(np.float32)).expand(len(images), 3, 3)
+        return log_affine(images, matrices, 1 / 255, _WHITE / 255)
+
+
+def _two_stains(density: Tensor) -> tuple[np.ndarray, np.ndarray]:
+    """(N, 2, 3) unit stains, and whether they can be believed."""
+    stained = density.amin(1, keepdim=True).ge_(_LEAST_DENSITY)
+    count, mean, covariance = pixels.moments(density, stained)
+    plane = np.linalg.eigh(covariance)[1][..., 1:]
+
+    # Turn the axes so that the mean has the angle 0. Tangents then sort as angles do, and the
+    # pixels that do not count can be put in the middle, where they move neither tail.
+    x, y = (mean[:, None] @ plane)[:, 0].T
+    turn = np.arctan2(y, x)
+    cos, sin = np.cos(turn), np.sin(turn)
+    plane = plane @ np.array([[cos, -sin], [sin, cos]]).transpose(2, 0, 1)
+    along, across = pixels.mix(density, plane).split(1, 1)
+    tangents = across.mul_(stained).div_(along.clamp_(min=1e-6))
+    ranks = _tail_ranks(count)
+    ranks = np.stack([ranks, density.shape[2] - 1 - ranks], 1)
+    angles = np.arctan(_order_statistics(tangents, ranks[:, None])[:, 0])
+
+    stains = np.stack([np.cos(angles), np.sin(angles)], 2) @ plane.swapaxes(1, 2)
+    stains = np.where(stains[:, :1, :1] > stains[:, 1:, :1], stains, stains[:, ::-1])
+    are_apart = angles[:, 1] - angles[:, 0] >= _LEAST_ANGLE
+    return stains, are_apart & (stains[:, 0, 0] >= _LEAST_RED) & (count >= pixels.FEWEST_PIXELS)
+
+
+def _one_stain(density: Tensor, tissue: Tensor) -> tuple[np.ndarray, np.ndarray]:
+    """The tissue's mean colour stands for the nearer standard stain, and the other is absent."""
+    stains = _STANDARD[:, :3].copy()
+    [total] = pixels.sums(density * tissue)
+    nearer = np.argmax(stains @ total)
+    if total.any():
+        stains[nearer] = total / np.linalg.norm(total)
+    return stains, np.arange(2) == nearer
+
+
+def _unmixing(stains: np.ndarray) -> np.ndarray:
+    """The least-squares amounts of a row of densities are its product with this."""
+    return np.linalg.solve(stains @ stains.swapaxes(1, 2), stains).swapaxes(1, 2)
+
+
+def _tail_ranks(counts: np.ndarray) -> np.ndarray:
+    return np.rint(_TAIL * (counts - 1)).astype(np.int64)
+
+
+def _order_statistics(values: Tensor, ranks: np.ndarray) -> np.ndarray:
+    """Of (N, C, pixels) values, which it reorders, those of the (N, C, K) ranks."""
+    if not values.is_cpu:
+        index = torch.from_numpy(ranks).to(values.device)
+        return values.sort(2).values.gather(2, index).cpu().numpy().astype(np.float64)
+    rows, found = values.numpy(), np.empty(ranks.shape)
+    for index, rank in np.ndenumerate(ranks):
+        row = rows[index[:2]]
+        row.partition(rank)  # NumPy selects with SIMD, for one rank at a time; torch does not
+        found[index] = row[rank]
+    return found

@@ -1,0 +1,145 @@
+"""Telling tissue from glass, and working through images of any size in bounded memory.
+
+"Levels" are float colours of 0-255 in the shape (N, 3, pixels).
+"""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hpkern._runtime.memory import with_huge_pages
+
+# Haematoxylin and eosin both absorb green most. Tissue has Macenko's density of 0.15 or more there.
+TISSUE_LEVEL = 240 * math.exp(-0.15) - 1
+GLASS_LEVEL = 230
+FEWEST_PIXELS = 16
+
+_LEAST_TISSUE_SHARE = 0.005
+_GLANCE_STEP = 16
+_CPU_BLOCK_PIXELS = 1 << 17  # so that temporaries stay in the cache; tuned on Zen 5
+_GPU_BLOCK_PIXELS = 1 << 22  # not tuned
+
+
+def find_blank(images: Tensor, share: float = _LEAST_TISSUE_SHARE) -> np.ndarray:
+    """Which images have less than that share of tissue, or only a few pixels of it."""
+    pixels = images.shape[2] * images.shape[3]
+    least = max(share * pixels, min(FEWEST_PIXELS, pixels), 1)
+    blank = _count_tissue(images[:, :, ::_GLANCE_STEP]) < least  # which settles most tiles
+    for index in np.flatnonzero(blank):
+        blank[index] = _count_tissue(images[index : index + 1])[0] < least
+    return blank
+
+
+def _count_tissue(images: Tensor) -> np.ndarray:
+    limit = int(TISSUE_LEVEL) if images.dtype == torch.uint8 else TISSUE_LEVEL / 255
+    counts = np.zeros(len(images), np.int64)
+    for group, *region in blocks(images):
+        is_tissue = images[group, *region][:, 1] <= limit
+        counts[group] += is_tissue.sum((1, 2), dtype=torch.int32).cpu().numpy()
+    return counts
+
+
+def is_tissue(levels: Tensor) -> Tensor:
+    """(N, 1, pixels) floats, 0 or 1."""
+    return levels[:, 1:2].clone().le_(TISSUE_LEVEL)
+
+
+def spare_glass(levels: Tensor, changed: Tensor) -> Tensor:
+    """Fade a change out between the palest tissue and glass, in place."""
+    weight = (GLASS_LEVEL - levels[:, 1:2]).div_(GLASS_LEVEL - TISSUE_LEVEL).clamp_(0, 1)
+    return changed.clamp_(0, 255).sub_(levels).mul_(weight).add_(levels)
+
+
+def blocks(images: Tensor) -> Iterator[tuple[slice, slice, slice, slice]]:
+    """Indices that cover a batch: several images each, or else parts of one."""
+    height, width = images.shape[2:]
+    budget = _CPU_BLOCK_PIXELS if images.is_cpu else _GPU_BLOCK_PIXELS
+    columns = max(min(width, budget), 1)
+    rows = max(min(height, budget // columns), 1)
+    for group in groups(images, rows * columns):
+        for top in range(0, height, rows):
+            for left in range(0, width, columns):
+                yield group, slice(None), slice(top, top + rows), slice(left, left + columns)
+
+
+def groups(images: Tensor, pixels_each: int) -> Iterator[slice]:
+    step = max((_CPU_BLOCK_PIXELS if images.is_cpu else _GPU_BLOCK_PIXELS) // pixels_each, 1)
+    return (slice(first, first + step) for first in range(0, len(images), step))
+
+
+def to_levels(images: Tensor) -> Tensor:
+    levels = images.to(torch.float32, memory_format=torch.contiguous_format, copy=True).flatten(2)
+    return levels if images.dtype == torch.uint8 else levels.clamp_(0, 1).mul_(255)
+
+
+def map_colours(images: Tensor, function: Callable[[Tensor, slice], Tensor]) -> Tensor:
+    """Apply `function(levels, which images they are of)`, which returns levels within 0-255."""
+    out = with_huge_pages(torch.empty_like(images))
+    for block in blocks(images):
+        part = images[block]
+        levels = function(to_levels(part), block[0]).unflatten(2, part.shape[2:])
+        out[block] = levels.round_() if images.dtype == torch.uint8 else levels.div_(255)
+    return out
+
+
+def thin_out(images: Tensor, most: int) -> Tensor:
+    """A view of an even grid of about `most` pixels per image at most."""
+    height, width = images.shape[2:]
+    down = min(math.ceil(math.sqrt(height * width / most)), height)
+    across = math.ceil(width / max(most // math.ceil(height / down), 1))
+    if across >= width:
+        down = math.ceil(height / most)
+    return images[:, :, ::down, ::across]
+
+
+def pool(batches: Iterable[Tensor], most: int) -> Tensor | None:
+    """(1, 3, pixels) levels on the CPU, drawn evenly from the images that are not blank."""
+    kept: list[Tensor] = []
+    total, step = 0, 1
+    for images in batches:
+        for index in np.flatnonzero(~find_blank(images)):
+            levels = to_levels(thin_out(images[index : index + 1], most))
+            kept.append(levels[..., ::step].contiguous().cpu())
+            total += kept[-1].shape[2]
+            if total > 4 * most:
+                # By three: a step of two would meet the same few columns of 256-pixel tiles.
+                kept, step = [torch.cat(kept, 2)[..., ::3].contiguous()], 3 * step
+                total = kept[0].shape[2]
+    return torch.cat(kept, 2) if kept else None
+
+
+def mix(values: Tensor, matrix: np.ndarray, bias: np.ndarray | None = None) -> Tensor:
+    """Each pixel as a row, times a ([N,] 3, K) matrix, plus a ([N,] K) bias.
+
+    Not a matmul, whose rounding depends on the size of the batch, on autocast and on TF32.
+    """
+    first, second, third = values.split(1, 1)
+    rows = constant(matrix, values).unbind(-3)
+    result = (first * rows[0]).addcmul_(second, rows[1]).addcmul_(third, rows[2])
+    return result if bias is None else result.add_(constant(bias, values))
+
+
+def constant(numbers: np.ndarray, like: Tensor) -> Tensor:
+    """With a last axis that broadcasts over pixels."""
+    return torch.from_numpy(numbers[..., None].astype(np.float32)).to(like.device)
+
+
+def sums(values: Tensor) -> np.ndarray:
+    return values.sum(2).cpu().numpy().astype(np.float64)
+
+
+def moments(values: Tensor, weights: Tensor) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The (N,) total weights, (N, 3) means and (N, 3, 3) covariances; zeros without weight."""
+    terms = values.new_empty(len(values), 10, values.shape[2])
+    terms[:, :1] = weights
+    weighted = torch.mul(values, weights, out=terms[:, 1:4])
+    torch.mul(weighted, values, out=terms[:, 4:7])
+    torch.mul(weighted[:, :1], values[:, 1:], out=terms[:, 7:9])
+    torch.mul(weighted[:, 1:2], values[:, 2:], out=terms[:, 9:])
+    totals = sums(terms)  # at once: threads would split a lone sum, which changes its rounding
+    averages = totals / np.maximum(totals[:, :1], 1e-6)
+    mean, products = averages[:, 1:4], averages[:, [[4, 7, 8], [7, 5, 9], [8, 9, 6]]]
+    return totals[:, 0], mean, products - mean[:, :, None] * mean[:, None]
