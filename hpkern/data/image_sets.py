@@ -1,6 +1,7 @@
 """A checked set of 2D images: its classes, the groups that a split must keep whole, its pixels."""
 
 import hashlib
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -75,7 +76,7 @@ class ImageSet:
         self.labels = [numbers[name] for name in self._class_names]
         duplicates = _duplicates(self._cache.digests)
         units = [record.name if image_level else str(record.group) for record in records]
-        self.groups = _merged(units, duplicates, ignore_case=not image_level)
+        self.groups = _merged(units, duplicates, ignore_spelling=not image_level)
         self.untested = splits.untested_classes(self._class_names, self.groups)
         self._note_duplicates(duplicates)
         self._note_untested()
@@ -211,8 +212,14 @@ def _check_labels(records: Sequence[Record], data: Path) -> None:
         )
     spellings: dict[str, str] = {}
     for name in names:
-        if (other := spellings.setdefault(name.casefold(), name)) != name:
+        if (other := spellings.setdefault(_plain(name), name)) != name:
             raise ValueError(f"{data} spells one class as both {other!r} and {name!r}; choose one")
+
+
+def _plain(name: str) -> str:
+    """Without what a typist varies by accident: case, spacing, a full stop, unseen characters."""
+    letters = unicodedata.normalize("NFKC", name).casefold().rstrip(".")
+    return "".join(each for each in letters if each.isprintable() and each != " ")
 
 
 def _duplicates(digests: Sequence[str]) -> list[list[int]]:
@@ -223,12 +230,12 @@ def _duplicates(digests: Sequence[str]) -> list[list[int]]:
 
 
 def _merged(
-    units: Sequence[str], duplicates: Sequence[Sequence[int]], ignore_case: bool
+    units: Sequence[str], duplicates: Sequence[Sequence[int]], ignore_spelling: bool
 ) -> list[str]:
     """Union-find. Patients "p1" and "P1" are taken for one, which can never cause a leak."""
     spellings: dict[str, str] = {}
-    if ignore_case:
-        units = [spellings.setdefault(unit.casefold(), unit) for unit in units]
+    if ignore_spelling:
+        units = [spellings.setdefault(_plain(unit), unit) for unit in units]
     parents = {unit: unit for unit in units}
 
     def root(unit: str) -> str:

@@ -91,6 +91,7 @@ def test_a_table_gives_labels_groups_sites_and_masks(tmp_path):
         ("1.png,a,p\n2.png,,q", r"line 3: 2\.png has no label"),
         ("1.png,a,p\n2.png,b,", r"which patient or slide 2\.png"),
         ("1.png,a,p\n2.png,A,q", "both 'A' and 'a'"),
+        ("1.png,in situ,p\n2.png,InSitu.,q", "spells one class as both"),
         ("1.png,a,p\n2.png,a,q", "has 1: a"),
     ],
 )
