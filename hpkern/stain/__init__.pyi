@@ -2,6 +2,7 @@ from .groups import GROUPS as GROUPS
 from .groups import augmentation as augmentation
 from .jitter import HEDJitter as HEDJitter
 from .jitter import HSVJitter as HSVJitter
+from .lut import LUT as LUT
 from .macenko import Macenko as Macenko
 from .normalizer import Grayscale as Grayscale
 from .normalizer import Normalizer as Normalizer
