@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import math
+import shutil
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
@@ -72,8 +73,17 @@ class Run:
             self.machine.by_writer(lambda: _keep(place, task.network, record))
         else:
             task.network.load_state_dict(folder.load_tensors(place / folder.MODEL))
-        self._trainings[name] = self.machine.by_writer(lambda: _close(place))
+        return self.recall(name)
+
+    def recall(self, name: str) -> dict[str, Any]:
+        """The record of a finished training, which the report then shows. Loads no weights."""
+        self._trainings[name] = self.machine.by_writer(lambda: _close(self.folder / name))
         return self._trainings[name]
+
+    def discard(self, name: str) -> None:
+        """Delete a training that lost a comparison, and leave it out of the report."""
+        self._trainings.pop(name, None)
+        self.machine.by_writer(lambda: shutil.rmtree(self.folder / name, ignore_errors=True))
 
     def evaluate(
         self,
