@@ -1,0 +1,1 @@
+"""What the recipes that classify 2D images share."""
