@@ -1,0 +1,1 @@
+"""The transfer-learning study, following Park et al. 2018."""

@@ -1,0 +1,77 @@
+"""The settings of `hpkern train transfer`."""
+
+from typing import Annotated, ClassVar, Literal, NamedTuple, Self
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from hpkern.recipes.classification.settings import ClassifierSettings
+from hpkern.recipes.settings import Distinct, Presets
+
+Start = Literal["scratch", "pretrained"]
+
+_RATES = {"honest": (1e-4, 1e-3, 1e-2), "paper": (1e-4,)}
+
+
+class Arm(NamedTuple):
+    backbone: str
+    start: Start
+
+    def __str__(self) -> str:
+        return f"{self.backbone}/{self.start}"
+
+
+class Settings(ClassifierSettings):
+    """Compare networks trained from scratch with the same ones pretrained on ImageNet."""
+
+    recipe: ClassVar[str] = "transfer"
+    presets: ClassVar[Presets] = {
+        "quick": {
+            "backbones": "resnet18.a1_in1k",
+            "size": 96,
+            "epochs": 5,
+            "splits": 3,
+            "rates": 1e-2,
+            "precision": "auto",
+        },
+        "paper": {"protocol": "paper"},
+    }
+
+    backbones: Distinct[str] = ("vgg16.tv_in1k", "inception_v3.tv_in1k", "resnet50.a1_in1k")
+    """Convolutional timm models."""
+    starts: Distinct[Start] = ("scratch", "pretrained")
+    """The first weights. Each backbone with each start is an arm."""
+    splits: Annotated[int, Field(ge=1, le=100)] = 5
+    """Random splits, which all arms share."""
+    test_share: Annotated[float, Field(gt=0, lt=1)] = 0.2
+    """Of each random split."""
+    cross_validate: bool = False
+    """Make the splits the folds of a cross-validation."""
+    epochs: PositiveInt = 300
+    """Of every training."""
+    batch_size: Annotated[int, Field(ge=2)] = 16
+    """In all, over the processes."""
+    rates: Distinct[PositiveFloat] | None = None
+    """Learning rates to choose from on validation data. honest: 1e-4,1e-3,1e-2; paper: 1e-4."""
+    momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
+    """SGD's momentum."""
+    normalization: Literal["checkpoint", "unscaled"] = "checkpoint"
+    """The checkpoint's mean and deviation, in both arms; or centred 0-255 values, as in Keras."""
+    examples: Annotated[NonNegativeInt, Field(le=20)] = 2
+    """Maps to show of each class, for right and for wrong predictions."""
+
+    @model_validator(mode="after")
+    def _can_choose_a_rate(self) -> Self:
+        if self.protocol == "paper" and len(self.rate_choices) > 1:
+            raise ValueError(
+                f"the paper protocol has no validation data to choose a rate on; "
+                f"--rates must be one value, got {self.rates}"
+            )
+        return self
+
+    @property
+    def rate_choices(self) -> list[float]:
+        return sorted(self.rates or _RATES[self.protocol])
+
+    @property
+    def arms(self) -> list[Arm]:
+        return [Arm(backbone, start) for backbone in self.backbones for start in self.starts]
