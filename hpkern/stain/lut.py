@@ -1,17 +1,13 @@
-"""A table from RGB to RGB that aligns nuclei and eosin separately, after Bejnordi et al. 2016."""
-
-from typing import Any, NamedTuple
+"""A map from RGB to RGB that aligns nuclei and eosin separately, after Bejnordi et al. 2016."""
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from hpkern._runtime.memory import with_huge_pages
 from hpkern.ops.color.arguments import HED_STAINS
 from hpkern.stain import pixels
-from hpkern.stain.normalizer import MatchingNormalizer
+from hpkern.stain.table import TableNormalizer
 
-_COLOURS = 1 << 24
+_WHITE = 256
 _HAEMATOXYLIN = np.linalg.inv(np.reshape(HED_STAINS, (3, 3)))[:, :1]  # its amount, from densities
 
 # Hue-saturation-density: the mean of the three densities, and two chromas relative to it. These
@@ -27,15 +23,7 @@ _ONE_CLASS = 100.0  # log odds
 _LEAST_VARIANCE = 1e-6
 
 
-class _Table(NamedTuple):
-    """What has been done for one slide's map on one device."""
-
-    key: tuple[Any, ...]
-    pixels_mapped: int = 0
-    colours: Tensor | None = None  # red, green, blue and a spare byte in each int32
-
-
-class LUT(MatchingNormalizer):
+class LUT(TableNormalizer):
     """Align the chroma and density of nuclei, and those of the other tissue, with the template's.
 
     Pixels are sorted by their amount of haematoxylin. Each class gets its own affine map in
@@ -51,12 +39,8 @@ class LUT(MatchingNormalizer):
     statistics_shape = (2, 14)
     measured_pixels = 256 * 256
 
-    def __init__(self, max_gain: float = 5.0) -> None:
-        super().__init__(max_gain)
-        self._table = _Table(())
-
     def measure(self, levels: Tensor) -> np.ndarray:
-        tissue, density = pixels.is_tissue(levels), _to_density(levels)
+        tissue, density = pixels.is_tissue(levels), pixels.to_density(levels, _WHITE)
         odds = _split(pixels.mix(density, _HAEMATOXYLIN), tissue)
         statistics = _classes(density, tissue, odds)
         is_thick_eosin = statistics[:, 0, 2] < _LEAST_NUCLEAR_CX
@@ -71,62 +55,19 @@ class LUT(MatchingNormalizer):
                 "the template shows only one stain; choose tissue with both nuclei and eosin"
             )
 
-    def match(self, images: Tensor, source: np.ndarray, template: np.ndarray) -> Tensor:
-        if self.source is not None and images.dtype == torch.uint8:
-            # Filling the table costs as much as mapping as many pixels, so it waits until then.
-            table = self._current_table(images.device)
-            mapped = table.pixels_mapped + images.numel() // 3
-            self._table = table._replace(pixels_mapped=mapped)
-            if table.colours is not None or mapped > _COLOURS:
-                return _look_up(images, self._colours(images.device))
-        return self._compute(images, source, template)
-
-    def table(self, device: torch.device | str = "cpu") -> Tensor:
-        """The slide's (256, 256, 256, 3) uint8 colours, indexed by red, green and blue."""
-        colours = self._colours(torch.empty(0, device=device).device)
-        return colours.view(torch.uint8).view(256, 256, 256, 4)[..., :3].clone()
-
-    def _current_table(self, device: torch.device) -> _Table:
-        if self.source is None or self.template is None:
-            raise RuntimeError("a LUT has a table only after fit(template) and fit_source(tiles)")
-        key = (device, self.max_gain, self.source.tobytes(), self.template.tobytes())
-        table = self._table
-        return table if table.key == key else _Table(key)
-
-    def _colours(self, device: torch.device) -> Tensor:
-        table = self._current_table(device)
-        if table.colours is not None:
-            return table.colours
-        assert self.source is not None and self.template is not None
-        colours = with_huge_pages(torch.zeros(256, 256, 256, 4, dtype=torch.uint8, device=device))
-        levels = torch.arange(256, dtype=torch.uint8, device=device)
-        for reds, part in zip(levels.split(16), colours.split(16), strict=True):
-            grid = torch.stack(torch.meshgrid(reds, levels, levels, indexing="ij"), 1)
-            part[..., :3] = self._compute(grid, self.source[None], self.template).movedim(1, -1)
-        packed = colours.view(torch.int32).flatten()
-        self._table = table._replace(colours=packed)
-        return packed
-
-    def _compute(self, images: Tensor, source: np.ndarray, template: np.ndarray) -> Tensor:
+    def compute(self, images: Tensor, source: np.ndarray, template: np.ndarray) -> Tensor:
         odds, matrix, bias = (
             np.broadcast_to(each, (len(images), *each.shape[1:]))
             for each in (source[:, 0, :2], *_alignment(source, template, self.max_gain))
         )
 
         def recolour(levels: Tensor, group: slice) -> Tensor:
-            density = _to_density(levels)
+            density = pixels.to_density(levels, _WHITE)
             share, hsd = _nuclear_share(density, odds[group]), _to_hsd(density)
             nuclei, rest = (pixels.mix(hsd, matrix[group, k], bias[group, k]) for k in (0, 1))
             return pixels.spare_glass(levels, _from_hsd(nuclei.sub_(rest).mul_(share).add_(rest)))
 
         return pixels.map_colours(images, recolour)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_table": _Table(())}  # 64 MiB that can be made again
-
-
-def _to_density(levels: Tensor) -> Tensor:
-    return (levels + 1).mul_(1 / 256).log_().neg_()
 
 
 def _to_hsd(density: Tensor) -> Tensor:
@@ -137,13 +78,13 @@ def _to_hsd(density: Tensor) -> Tensor:
 
 def _from_hsd(hsd: Tensor) -> Tensor:
     hsd[:, :2] *= hsd[:, 2:].clamp_(min=0).clamp(min=_LEAST_DENSITY)
-    return pixels.mix(hsd, -_DENSITIES).exp_().mul_(256).sub_(1)
+    return pixels.exp_(pixels.mix(hsd, -_DENSITIES).clamp_(max=1)).mul_(_WHITE).sub_(1)
 
 
 def _nuclear_share(density: Tensor, odds: np.ndarray) -> Tensor:
     """The logistic function of the odds. `sigmoid` rounds a tensor's last values differently."""
     against = pixels.mix(density, -odds[:, None, :1] * _HAEMATOXYLIN, -odds[:, 1:])
-    return against.clamp_(-30, 30).exp_().add_(1).reciprocal_()
+    return pixels.exp_(against.clamp_(-30, 30)).add_(1).reciprocal_()
 
 
 def _classes(density: Tensor, tissue: Tensor, odds: np.ndarray) -> np.ndarray:
@@ -193,14 +134,3 @@ def _alignment(
 def _square_root(covariance: np.ndarray) -> np.ndarray:
     variances, axes = np.linalg.eigh(covariance * [[1, 1, 0], [1, 1, 0], [0, 0, 1]])
     return (axes * np.sqrt(variances.clip(_LEAST_VARIANCE))[..., None, :]) @ axes.swapaxes(-1, -2)
-
-
-def _look_up(images: Tensor, colours: Tensor) -> Tensor:
-    out = with_huge_pages(torch.empty_like(images))
-    for block in pixels.blocks(images):
-        red, green, blue = images[block].unbind(1)
-        index = blue.int().add_(green.int(), alpha=1 << 8).add_(red.int(), alpha=1 << 16)
-        found = colours.index_select(0, index.flatten()).view(torch.uint8).view(*index.shape, 4)
-        for channel, plane in enumerate(out[block].unbind(1)):
-            plane.copy_(found[..., channel])
-    return out

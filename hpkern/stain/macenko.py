@@ -51,7 +51,7 @@ class Macenko(MatchingNormalizer):
 
     def measure(self, levels: Tensor) -> np.ndarray:
         tissue = pixels.is_tissue(levels)
-        density = levels.add_(1).mul_(1 / _WHITE).log_().neg_()
+        density = pixels.to_density(levels, _WHITE)
         stains, are_two = _two_stains(density)
         present = np.ones((len(stains), 2))
         for index in np.flatnonzero(~are_two):

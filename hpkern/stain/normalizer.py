@@ -132,7 +132,7 @@ class MatchingNormalizer(Normalizer):
         self.source: np.ndarray | None = None
 
     def measure(self, levels: Tensor) -> np.ndarray:
-        """(N, *statistics_shape), finite even for glass. It may overwrite `levels`."""
+        """(N, *statistics_shape), finite even for glass."""
         raise NotImplementedError
 
     def match(self, images: Tensor, source: np.ndarray, template: np.ndarray) -> Tensor:

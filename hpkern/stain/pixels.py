@@ -5,6 +5,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -50,7 +51,7 @@ def is_tissue(levels: Tensor) -> Tensor:
 def spare_glass(levels: Tensor, changed: Tensor) -> Tensor:
     """Fade a change out between the palest tissue and glass, in place."""
     weight = (GLASS_LEVEL - levels[:, 1:2]).div_(GLASS_LEVEL - TISSUE_LEVEL).clamp_(0, 1)
-    return changed.clamp_(0, 255).sub_(levels).mul_(weight).add_(levels)
+    return torch.addcmul(levels, changed.clamp_(0, 255).sub_(levels), weight, out=changed)
 
 
 def blocks(images: Tensor) -> Iterator[tuple[slice, slice, slice, slice]]:
@@ -81,8 +82,20 @@ def map_colours(images: Tensor, function: Callable[[Tensor, slice], Tensor]) -> 
     for block in blocks(images):
         part = images[block]
         levels = function(to_levels(part), block[0]).unflatten(2, part.shape[2:])
-        out[block] = levels.round_() if images.dtype == torch.uint8 else levels.div_(255)
+        if images.dtype == torch.uint8:  # by way of int32, for which the conversions are vectorised
+            store(out[block], levels.round_().int().byte())
+        else:
+            store(out[block], levels.div_(255))
     return out
+
+
+def store(target: Tensor, colours: Tensor) -> None:
+    """A copy. Into interleaved pixels, torch's own loop would run over three values at a time."""
+    if target.stride(1) == 1 and target.is_cpu:
+        for channel, plane in enumerate(target.unbind(1)):
+            plane.copy_(colours[:, min(channel, colours.shape[1] - 1)])
+    else:
+        target.copy_(colours)
 
 
 def thin_out(images: Tensor, most: int) -> Tensor:
@@ -125,6 +138,28 @@ def mix(values: Tensor, matrix: np.ndarray, bias: np.ndarray | None = None) -> T
 def constant(numbers: np.ndarray, like: Tensor) -> Tensor:
     """With a last axis that broadcasts over pixels."""
     return torch.from_numpy(numbers[..., None].astype(np.float32)).to(like.device)
+
+
+def math_for(values: Tensor) -> tuple[Any, Any]:
+    """NumPy and an array over the same memory if there is one, else torch and the tensor.
+
+    On Zen 5, NumPy's log and exp take a quarter of the CPU time of torch's, which are MKL's.
+    """
+    return (np, values.numpy()) if values.is_cpu else (torch, values)
+
+
+def to_density(levels: Tensor, white: float) -> Tensor:
+    """−ln((level + 1) / white)."""
+    density = (levels + 1).mul_(1 / white)
+    library, view = math_for(density)
+    library.negative(library.log(view, out=view), out=view)
+    return density
+
+
+def exp_(values: Tensor) -> Tensor:
+    library, view = math_for(values)
+    library.exp(view, out=view)
+    return values
 
 
 def sums(values: Tensor) -> np.ndarray:

@@ -4,26 +4,29 @@ import numpy as np
 from torch import Tensor
 
 from hpkern.stain import pixels
-from hpkern.stain.normalizer import MatchingNormalizer
+from hpkern.stain.table import TableNormalizer
 
-# Linear sRGB to XYZ, with each of X, Y and Z divided by its value for white.
+# Both sRGB's curve and CIELAB's are powers that become straight lines below a knee. sRGB's is kept
+# in levels, which leaves its scaling to the matrices: white becomes _LINEAR_WHITE.
+_GAMMA, _SRGB_SHIFT = 2.4, 255 * 0.055
+_SRGB_KNEE = 255 * 0.04045 + _SRGB_SHIFT
+_LINEAR_WHITE = (255 + _SRGB_SHIFT) ** _GAMMA
+_SRGB_SLOPE = _LINEAR_WHITE / (255 * 12.92)
+_LAB_KNEE = 6 / 29
+_LAB_SLOPE = 3 * _LAB_KNEE**2
+
+# From linear sRGB to X, Y and Z, each divided by its value for white.
 _XYZ = np.array([[0.4124, 0.2126, 0.0193], [0.3576, 0.7152, 0.1192], [0.1805, 0.0722, 0.9505]])
-_XYZ /= _XYZ.sum(0)
+_XYZ /= _XYZ.sum(0) * _LINEAR_WHITE
 _RGB = np.linalg.inv(_XYZ)
 # From the cube roots of those to L* + 16, a* and b*.
 _LAB = np.array([[0.0, 500, 0], [116, -500, 200], [0, 0, -200]])
 _ROOTS = np.linalg.inv(_LAB)
 
-# Both sRGB's curve and CIELAB's are powers that become straight lines below a knee.
-_GAMMA, _SRGB_SHIFT, _SRGB_SLOPE = 2.4, 0.055, 12.92 / 1.055
-_SRGB_KNEE = (0.04045 + _SRGB_SHIFT) / (1 + _SRGB_SHIFT)
-_LAB_KNEE = 6 / 29
-_LAB_SLOPE = 3 * _LAB_KNEE**2
-
 _TYPICAL_LAB = np.array([66.0, 25, -15])  # subtracted, so that float32 variances keep their digits
 
 
-class Reinhard(MatchingNormalizer):
+class Reinhard(TableNormalizer):
     """Match the mean and the standard deviation of the tissue's L*, a* and b* to the template's.
 
     Glass is neither measured nor changed. `template` and `source` have the means in their first row
@@ -46,7 +49,7 @@ class Reinhard(MatchingNormalizer):
         if statistics[1, 0] < 0.1:
             raise ValueError("the template is one flat colour, with no tissue structure to match")
 
-    def match(self, images: Tensor, source: np.ndarray, template: np.ndarray) -> Tensor:
+    def compute(self, images: Tensor, source: np.ndarray, template: np.ndarray) -> Tensor:
         source = np.broadcast_to(source, (len(images), *self.statistics_shape))
         gain = np.minimum(template[1] / np.maximum(source[:, 1], 1e-6), self.max_gain)
         shift = template[0] + (16, 0, 0) - gain * (source[:, 0] + (16, 0, 0))
@@ -60,20 +63,24 @@ class Reinhard(MatchingNormalizer):
 
 
 def _to_roots(levels: Tensor) -> Tensor:
-    encoded = (levels + 255 * _SRGB_SHIFT).mul_(1 / (255 * (1 + _SRGB_SHIFT)))
-    xyz = pixels.mix(_power(encoded, _GAMMA, _SRGB_KNEE, 1 / _SRGB_SLOPE), _XYZ)
-    return _power(xyz, 1 / 3, _LAB_KNEE**3, 1 / _LAB_SLOPE)
+    linear = _power(levels + _SRGB_SHIFT, _GAMMA, _SRGB_KNEE, _SRGB_SLOPE)
+    return _power(pixels.mix(linear, _XYZ), 1 / 3, _LAB_KNEE**3, 1 / _LAB_SLOPE)
 
 
 def _from_roots(roots: Tensor) -> Tensor:
     linear = pixels.mix(_power(roots, 3, _LAB_KNEE, _LAB_SLOPE), _RGB)
-    encoded = _power(linear, 1 / _GAMMA, _SRGB_KNEE**_GAMMA, _SRGB_SLOPE)
-    return encoded.mul_(255 * (1 + _SRGB_SHIFT)).sub_(255 * _SRGB_SHIFT)
+    return _power(linear, 1 / _GAMMA, _SRGB_KNEE**_GAMMA, 1 / _SRGB_SLOPE).sub_(_SRGB_SHIFT)
 
 
 def _power(x: Tensor, exponent: float, knee: float, slope: float) -> Tensor:
     """Overwrites x. On a CPU, `where` and a fractional `pow` would each take several times this."""
     above = x.clamp(min=knee)
     below = x.sub_(above)
-    above = above.pow_(3) if exponent == 3 else above.log_().mul_(exponent).exp_()
+    if exponent == 3:
+        above.pow_(3)
+    else:
+        library, view = pixels.math_for(above)
+        library.log(view, out=view)
+        view *= exponent
+        library.exp(view, out=view)
     return above.add_(below, alpha=slope)
