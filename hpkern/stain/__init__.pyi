@@ -4,6 +4,7 @@ from .jitter import HEDJitter as HEDJitter
 from .jitter import HSVJitter as HSVJitter
 from .lut import LUT as LUT
 from .macenko import Macenko as Macenko
+from .network import Network as Network
 from .normalizer import Grayscale as Grayscale
 from .normalizer import Normalizer as Normalizer
 from .reinhard import Reinhard as Reinhard

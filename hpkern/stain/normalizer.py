@@ -159,10 +159,7 @@ class MatchingNormalizer(Normalizer):
     def _measure_together(self, samples: Any, role: str) -> np.ndarray:
         levels = pixels.pool(batches_in(samples), self.measured_pixels)
         if levels is None:
-            raise ValueError(
-                f"the {role} has no tissue: it is empty, or nearly all of its pixels are glass "
-                f"(green above {int(pixels.TISSUE_LEVEL)} of 255); choose a well-stained region"
-            )
+            raise pixels.no_tissue(role)
         return self.measure(levels)[0]
 
     def find_blank(self, images: Tensor) -> np.ndarray:

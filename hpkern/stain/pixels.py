@@ -34,6 +34,13 @@ def find_blank(images: Tensor, share: float = _LEAST_TISSUE_SHARE) -> np.ndarray
     return blank
 
 
+def no_tissue(role: str) -> ValueError:
+    return ValueError(
+        f"the {role} has no tissue: it is empty, or nearly all of its pixels are glass "
+        f"(green above {int(TISSUE_LEVEL)} of 255); choose a well-stained region"
+    )
+
+
 def _count_tissue(images: Tensor) -> np.ndarray:
     limit = int(TISSUE_LEVEL) if images.dtype == torch.uint8 else TISSUE_LEVEL / 255
     counts = np.zeros(len(images), np.int64)

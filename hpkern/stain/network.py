@@ -1,0 +1,121 @@
+"""The network normaliser of Tellez et al. 2019: a U-Net that has learnt to undo colour jitter."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from hpkern._runtime.memory import with_huge_pages
+from hpkern.stain import pixels, restoration
+from hpkern.stain.normalizer import Normalizer
+from hpkern.stain.unet import REACH, STRIDE, UNet
+
+MOST_WIDTH = 128
+_TILE = 24 * STRIDE  # on Zen 5, within a tenth of the speed of larger ones
+
+
+class Network(Normalizer):
+    """Repaint tissue in the template's colours, with a U-Net that `fit` trains on the template.
+
+    The network learns to restore patches whose hue, saturation and value were jittered by ±1. It
+    measures no source, and glass is not changed. A large image goes through in tiles that overlap
+    by the network's whole reach, so they leave no seams. The weights follow the images' device.
+
+    Args:
+        width: The channels of the first level. Time grows with up to its square.
+        steps: How many batches `fit` trains on. Its draws come from torch's generator.
+    """
+
+    def __init__(self, width: int = 8, steps: int = 1000) -> None:
+        super().__init__()
+        self.width, self.steps = _count(width, "width", MOST_WIDTH), _count(steps, "steps", 10**9)
+        self.unet: UNet | None = None
+        self.register_load_state_dict_post_hook(_require_finite_weights)
+
+    @property
+    def is_fitted(self) -> bool:
+        return self.unet is not None
+
+    def fit(self, template: Any) -> Self:
+        """Train anew, on the template's device. Many images of one laboratory do best."""
+        with torch.inference_mode(False), torch.enable_grad():
+            patches = restoration.TemplatePatches(template)
+            unet = UNet(self.width).to(patches.device)
+            restoration.train(unet, patches, self.steps)
+        return self.adopt(unet)
+
+    def adopt(self, unet: UNet) -> Self:
+        """Take a U-Net that was trained elsewhere on `restoration.loss`."""
+        unet.zero_grad()
+        self.width, self.unet = unet.width, unet.requires_grad_(False)
+        return self
+
+    def normalize(self, images: Tensor) -> Tensor:
+        assert self.unet is not None
+        self.unet.to(images.device, torch.float32).eval()
+        out = with_huge_pages(torch.empty_like(images))
+        height, width = images.shape[2:]
+        # A CPU gains little from a batch, whose size would change the convolutions' rounding.
+        groups = pixels.groups(images, min(height, _TILE) * min(width, _TILE))
+        singles = (slice(index, index + 1) for index in range(len(images)))
+        with torch.autocast(images.device.type, enabled=False):
+            for group, rows, columns in itertools.product(
+                singles if images.is_cpu else groups, _spans(height), _spans(width)
+            ):
+                seen, kept, target = zip(rows, columns, strict=True)
+                levels = self._repaint(images[group, :, *seen], kept)
+                levels = levels.round_() if images.dtype == torch.uint8 else levels.div_(255)
+                out[group, :, *target] = levels
+        return out
+
+    def _repaint(self, window: Tensor, kept: tuple[slice, ...]) -> Tensor:
+        assert self.unet is not None
+        levels = pixels.to_levels(window).view(window.shape)
+        inside = levels[..., *kept]
+        if inside[:, 1].amin() >= pixels.GLASS_LEVEL:
+            return inside
+        painted = self.unet(levels.div(127.5).sub_(1))[..., *kept].contiguous()
+        return pixels.spare_glass(inside, painted.add_(1).mul_(127.5))
+
+    def get_extra_state(self) -> dict[str, Any]:
+        return super().get_extra_state() | {"width": self.width, "fitted": self.is_fitted}
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        super().set_extra_state(state)
+        self.width, self.unet = _count(state.get("width"), "width", MOST_WIDTH), None
+        if state.get("fitted"):
+            self.adopt(UNet(self.width))
+
+    def extra_repr(self) -> str:
+        return f"width={self.width}, steps={self.steps}, fitted={self.is_fitted}"
+
+
+def _spans(length: int) -> Iterator[tuple[slice, slice, slice]]:
+    """Along one axis, for each tile: what the network sees, what of that is kept, and its place."""
+    step = length if length <= _TILE + 2 * REACH else _TILE
+    for start in range(0, length, step):
+        first = max(start - REACH, 0)
+        yield (
+            slice(first, start + step + REACH),
+            slice(start - first, start - first + step),
+            slice(start, start + step),
+        )
+
+
+def _require_finite_weights(network: Network, _: Any) -> None:
+    if network.unet is not None:
+        for name, values in network.unet.state_dict().items():
+            if not values.isfinite().all():
+                network.unet = None
+                raise ValueError(f"expected finite weights, but {name} holds NaN or infinity")
+
+
+def _count(value: Any, name: str, most: int) -> int:
+    if not (isinstance(value, int) and 1 <= value <= most):
+        raise ValueError(
+            f"{name} must be a whole number from 1 to {most}, got {value!r:.60}; "
+            "a template goes to fit()"
+        )
+    return value

@@ -1,0 +1,77 @@
+"""The U-Net inside the network normaliser."""
+
+import itertools
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+LEVELS = 5
+STRIDE = 2**LEVELS  # shifting the input by a multiple of this shifts the output alike
+REACH = 2 * STRIDE  # a block of whole strides depends on no input further outside it
+
+_SLOPE = 0.2
+
+
+class UNet(nn.Module):
+    """Five strided convolutions down and five nearest upsamplings with a convolution up.
+
+    Maps (N, 3, H, W) in [−1, 1] to the same, for any H and W. Borders repeat their last pixel:
+    zeros would leave a frame on each tile, and make small training patches unlike large images.
+
+    Args:
+        width: The channels of the first level, which double with each further one.
+    """
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.width = width
+        channels = [3, *(width * 2**level for level in range(LEVELS))]
+        steps = list(itertools.pairwise(channels))
+        self.down = nn.ModuleList(
+            nn.Sequential(_convolution(fine, coarse, stride=2), *_activation(coarse))
+            for fine, coarse in steps
+        )
+        self.up = nn.ModuleList(
+            UpConvolution(coarse, fine, bias=fine == 3) for fine, coarse in reversed(steps)
+        )
+        self.after = nn.ModuleList(nn.Sequential(*_activation(n)) for n in channels[-2:0:-1])
+        self.after.append(nn.Tanh())
+        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x.contiguous(memory_format=torch.channels_last)
+        skips = []
+        for down in self.down:
+            skips.append(x)
+            x = down(x)
+        for up, after in zip(self.up, self.after, strict=True):
+            x = after(up(x, skips.pop()))
+        return x
+
+
+class UpConvolution(nn.Module):
+    """A 3×3 convolution over the doubled coarse map and the skip connection.
+
+    Nearest doubling followed by a 3×3 kernel is a transposed convolution whose 4×4 kernel holds
+    that kernel's 2×2 sums. It takes 4/9 of the products and never stores the doubled map.
+    """
+
+    def __init__(self, coarse: int, fine: int, bias: bool) -> None:
+        super().__init__()
+        self.coarse = _convolution(coarse, fine)
+        self.skip = _convolution(fine, fine, bias=bias)
+
+    def forward(self, x: Tensor, skip: Tensor) -> Tensor:
+        sums = F.avg_pool2d(F.pad(self.coarse.weight, [1] * 4), 2, stride=1, divisor_override=1)
+        x = F.pad(x, [1] * 4, mode="replicate")
+        x = F.conv_transpose2d(x, sums.flip(2, 3).transpose(0, 1), stride=2, padding=3)
+        return self.skip(skip).add_(x[..., : skip.shape[2], : skip.shape[3]])
+
+
+def _convolution(inputs: int, outputs: int, stride: int = 1, bias: bool = False) -> nn.Conv2d:
+    return nn.Conv2d(inputs, outputs, 3, stride, padding=1, padding_mode="replicate", bias=bias)
+
+
+def _activation(channels: int) -> list[nn.Module]:
+    return [nn.BatchNorm2d(channels), nn.LeakyReLU(_SLOPE, inplace=True)]
