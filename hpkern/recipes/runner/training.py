@@ -16,10 +16,10 @@ from rich.progress import Progress
 from hpkern.recipes.runner import folder
 from hpkern.recipes.runner.batches import Batches, Plan
 from hpkern.recipes.runner.machine import Machine
+from hpkern.recipes.runner.precision import precision_plugin
 from hpkern.recipes.runner.seeds import reseed, seeded
 from hpkern.recipes.runner.task import Task
 
-_PRECISIONS: dict[str, Any] = {"fp32": "32-true", "bf16": "bf16-mixed", "fp16": "16-mixed"}
 _CURVE_POINTS = 100
 _TIMED_STEPS = 1000
 
@@ -37,11 +37,10 @@ def train(
         trainer = lightning.Trainer(
             **machine.layout,
             strategy="ddp_find_unused_parameters_true" if machine.processes > 1 else "auto",
-            precision=_PRECISIONS[machine.precision],
             max_epochs=1,
             use_distributed_sampler=False,
             callbacks=[watcher, _Saver(checkpoint, every_seconds, machine)],
-            plugins=[_WholeCheckpoints()],
+            plugins=[_WholeCheckpoints(), precision_plugin(machine.precision, machine.device)],
             logger=False,
             enable_checkpointing=False,
             enable_model_summary=False,
