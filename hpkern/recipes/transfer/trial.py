@@ -30,8 +30,7 @@ class TransferTask(ClassificationTask):
         self.rate, self.momentum = rate, settings.momentum
 
     def optimizer(self) -> torch.optim.Optimizer:
-        fused = self.device.type == "cpu" or None  # a GPU's default is already fast
-        return torch.optim.SGD(self.parameters(), self.rate, self.momentum, fused=fused)
+        return torch.optim.SGD(self.parameters(), self.rate, self.momentum)
 
     def maps(self, batch: Any) -> Tensor:
         return self.network.maps(self.inputs(batch[0]))[1]
