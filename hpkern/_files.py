@@ -1,12 +1,16 @@
 """Writing results: whole or not at all, and never over a file unless that was asked for."""
 
 import contextlib
+import itertools
+import os
 import tempfile
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 DRAFT_PREFIX = ".draft-"
+_LONGEST_JOINED_NAME = 200
 
 
 def prepare_output(path: Path, overwrite: bool, suffixes: tuple[str, ...] = ()) -> None:
@@ -28,3 +32,45 @@ def writing(path: Path, overwrite: bool) -> Iterator[Path]:
         draft = Path(folder, path.name)
         yield draft
         draft.replace(path)
+
+
+def png_for_each(inputs: Iterable[Path], out: Path, overwrite: bool) -> dict[Path, Path]:
+    """A PNG file of its own in `out` for each input. Raises if one cannot be written.
+
+    It is named after the input, and where names are equal also after the folders and suffixes that
+    tell them apart. A repeated input counts once. `overwrite` never allows replacing an input.
+    """
+    if out.is_file():
+        raise NotADirectoryError(f"--out must be a folder, got the file {out}")
+    given = {path.parent.resolve() / path.name: path for path in inputs}
+    stems = _distinct_stems(given)
+    targets = {path: out / f"{stems[whole]}.png" for whole, path in given.items()}
+    sources = {_identity(path) for path in given if path.exists()}
+    for target in filter(Path.exists, targets.values()):
+        if _identity(target) in sources:
+            raise FileExistsError(f"{target} is one of the inputs; choose another --out")
+        prepare_output(target, overwrite)
+    return targets
+
+
+def _distinct_stems(paths: Iterable[Path]) -> dict[Path, str]:
+    """Distinct also where the file system ignores letter case."""
+    namesakes = defaultdict(list)
+    for path in paths:
+        namesakes[path.stem.casefold()].append(path)
+    stems, taken = {}, set()
+    for same in sorted(namesakes.values(), key=len):  # a name that is unique stays as it is
+        common = Path(os.path.commonpath([path.parent for path in same]))
+        suffixes_differ = len({path.suffix for path in same}) > 1
+        for path in same:
+            parts = [*path.parent.relative_to(common).parts, path.stem]
+            joined = "_".join(parts + [path.suffix[1:]] * suffixes_differ)[-_LONGEST_JOINED_NAME:]
+            names = itertools.chain([joined], (f"{joined}-{n}" for n in itertools.count(2)))
+            stems[path] = next(name for name in names if name.casefold() not in taken)
+            taken.add(stems[path].casefold())
+    return stems
+
+
+def _identity(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_dev, status.st_ino

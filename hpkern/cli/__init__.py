@@ -2,7 +2,7 @@
 
 import typer
 
-from hpkern.cli import bench, bench_cam, bench_pool, bench_stain, check, demo, stain, train
+from hpkern.cli import bench, bench_cam, bench_pool, bench_stain, check, demo, explain, stain, train
 from hpkern.cli.errors import ReportingGroup
 
 app = typer.Typer(
@@ -13,6 +13,7 @@ app = typer.Typer(
 )
 app.command()(demo.demo)
 app.command()(check.check)
+app.command()(explain.explain)
 bench.app.command()(bench_pool.pool)
 bench.app.command()(bench_cam.cam)
 bench.app.command()(bench_stain.stain)

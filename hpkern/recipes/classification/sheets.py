@@ -1,0 +1,29 @@
+"""A new image's prediction, and the sheet of its maps."""
+
+from pathlib import Path
+
+import torch
+from PIL import Image
+
+from hpkern.data.images import read_image, resize_image
+from hpkern.ops.cam.function import cam
+from hpkern.recipes.classification.predictor import Predictor
+from hpkern.reports.maps import map_sheet
+
+
+def explain_file(predictor: Predictor, path: Path, top: int) -> tuple[str, float, Image.Image]:
+    """The predicted class, its probability, and the image beside its `top` classes' maps."""
+    image = read_image(path)
+    batch = torch.from_numpy(resize_image(image, predictor.size)).movedim(2, 0)[None]
+    (logits,), (maps,) = predictor(batch.cuda() if torch.cuda.is_available() else batch)
+    if not logits.isfinite().all():
+        raise ValueError(f"the model's logits for {path} are not finite: {logits.tolist()}")
+    likeliest = logits.argsort(descending=True, stable=True)[:top].tolist()
+    chances, maps = logits.softmax(0).tolist(), maps[likeliest]
+    _, blank = cam(maps[:, None], maps.new_ones(1, 1), return_blank=True)
+    titles = [
+        f"{chances[k]:.1%} {predictor.classes[k]}{' (blank map)' * is_blank}"
+        for k, (is_blank,) in zip(likeliest, blank.tolist(), strict=True)
+    ]
+    sheet = map_sheet(image, maps, [path.name, *titles], f"Model: {predictor.model}")
+    return predictor.classes[likeliest[0]], chances[likeliest[0]], sheet
