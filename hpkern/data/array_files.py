@@ -18,6 +18,11 @@ def check_size(shape: tuple[int, ...]) -> None:
         raise ValueError(f"its {by(shape)} voxels are past the limit of {MOST_VOXELS:,}")
 
 
+def check_numbers(dtype: np.dtype) -> None:
+    if dtype.kind not in "biuf":
+        raise ValueError(f"expected one real number a voxel, got {dtype}")
+
+
 def read_pickle(path: Path) -> list[np.ndarray]:
     """The arrays of a pickled tuple. Nothing that the file names is imported or called."""
     if (size := path.stat().st_size) > MOST_PICKLE_BYTES:
@@ -47,11 +52,19 @@ def read_archived(path: Path, key: str) -> np.ndarray:
 def read_array(file: IO[bytes]) -> np.ndarray:
     """An .npy stream, whose size is checked before it is read."""
     npy = np.lib.format
-    old = npy.read_magic(file) == (1, 0)
-    shape, _, _ = (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(file)
+    try:
+        old = npy.read_magic(file) == (1, 0)
+        shape, fortran, dtype = (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(
+            file
+        )
+    except ValueError as error:
+        raise EOFError(error) from error
+    check_numbers(dtype)
     check_size(shape)
-    file.seek(0)
-    return npy.read_array(file, allow_pickle=False)
+    wanted = math.prod(shape) * dtype.itemsize
+    if len(data := file.read(wanted)) < wanted:
+        raise EOFError(f"expected {wanted} bytes, got {len(data)}")
+    return np.frombuffer(data, dtype).reshape(shape, order="F" if fortran else "C")
 
 
 # NumPy's own constructors would let a file build arrays of object pointers from raw bytes.
@@ -61,8 +74,7 @@ def read_array(file: IO[bytes]) -> np.ndarray:
 class _DType:
     def __init__(self, code: str, *_: object) -> None:
         self.dtype = np.dtype(str(code))
-        if self.dtype.kind not in "biuf":
-            raise ValueError(f"expected arrays of real numbers, got {self.dtype}")
+        check_numbers(self.dtype)
 
     def __setstate__(self, state: tuple) -> None:
         self.dtype = self.dtype.newbyteorder(state[1])

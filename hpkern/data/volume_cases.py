@@ -9,8 +9,9 @@ from pathlib import Path
 from hpkern.data.volume_files import read_labels, read_volume, suffix_of
 from hpkern.data.volumes import Volume
 
+# The thesis's OASIS release calls its training folder All.
 _PARTS = {
-    "train": r"train(ing)?|tr",
+    "train": r"train(ing)?|tr|all",
     "validation": r"val(id|idation)?|dev",
     "test": r"test(ing)?|ts",
 }

@@ -1,6 +1,7 @@
 """Reading and writing 3D images and label maps."""
 
 import contextlib
+import gzip
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -129,6 +130,11 @@ def nifti(values: np.ndarray, affine: np.ndarray, source: Any = None) -> nib.Nif
     return image
 
 
+def millimetres_in(header: Any) -> float:
+    """The length of a NIfTI header's unit."""
+    return _MILLIMETRES.get(int(header["xyzt_units"]) % 8, 1.0)
+
+
 def suffix_of(path: Path) -> str:
     """In lower case, and with both parts of .nii.gz."""
     name = path.name.lower()
@@ -142,7 +148,7 @@ def naming(path: str | Path) -> Iterator[None]:
         yield
     except FileNotFoundError as error:
         raise ValueError(f"cannot read {path}: {error.filename or 'it'} is missing") from error
-    except (EOFError, zlib.error, zipfile.BadZipFile, WrapStructError) as error:
+    except (EOFError, zlib.error, gzip.BadGzipFile, zipfile.BadZipFile, WrapStructError) as error:
         raise ValueError(f"cannot read {path}: it is truncated or damaged ({error})") from error
     except (OSError, ValueError, OverflowError, HeaderDataError, MGHError) as error:
         raise ValueError(f"cannot read {path}: {error}") from error
@@ -194,6 +200,9 @@ def _read_array(
 
 
 def _read_image(path: Path) -> tuple[np.ndarray, np.ndarray, Any]:
+    ending = path.name[-len(suffix_of(path)) :][:4]
+    if not (ending.islower() or ending.isupper()):  # nibabel would open the lower-case name
+        raise ValueError(f"its suffix mixes capitals and small letters; rename {ending}")
     try:
         image: Any = nib.load(path)
     except (ImageFileError, KeyError, TypeError):
@@ -208,7 +217,7 @@ def _read_image(path: Path) -> tuple[np.ndarray, np.ndarray, Any]:
         )
     proxy = image.dataobj
     shape = _volume_shape(tuple(map(int, proxy.shape)), proxy.dtype)
-    unit = 1 if header is None else _MILLIMETRES.get(int(header["xyzt_units"]) % 8, 1)
+    unit = 1 if header is None else millimetres_in(header)
     affine = _checked(np.diag([unit, unit, unit, 1]) @ image.affine)
     with ImageOpener(proxy.file_like) as file:
         layout = (shape, proxy.dtype, proxy.offset, proxy.slope, proxy.inter)
@@ -221,8 +230,7 @@ def _read_image(path: Path) -> tuple[np.ndarray, np.ndarray, Any]:
 
 
 def _volume_shape(shape: tuple[int, ...], dtype: np.dtype) -> tuple[int, ...]:
-    if dtype.kind not in "biuf":
-        raise ValueError(f"expected one real number a voxel, got {dtype}")
+    array_files.check_numbers(dtype)
     if len(shape) < 2 or min(shape) < 1:
         raise ValueError(f"expected a 3D volume, got the shape {shape}")
     if (count := int(np.prod(shape[3:]))) > 1:

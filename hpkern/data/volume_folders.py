@@ -26,6 +26,7 @@ from hpkern.data.volume_files import (
 _LABEL_WORD = re.compile(
     r"(^|[ _.+-])([ad]?seg(mentation)?s?|labels?|labelmap|masks?|gt)\d*(?=$|[ _.+-])", re.IGNORECASE
 )
+_KIND_WORD = re.compile(r"(?<![a-z])(image|img|volume|label|segmentation)(?![a-z])", re.IGNORECASE)
 _IMAGE_FOLDER = re.compile(r"(images?|imgs?|volumes?|scans?)(tr|ts|val?)?", re.IGNORECASE)
 _LABEL_FOLDER = re.compile(r"(labels?|masks?|segs?|segmentations?)(tr|ts|val?)?", re.IGNORECASE)
 # These folders hold many volumes of one subject: neurite's OASIS, then FreeSurfer's output.
@@ -39,11 +40,13 @@ def from_folder(root: Path) -> VolumeSet:
     for images, labels in _groups(root):
         labels_of |= _match(images, labels, problems)
     images = sorted(labels_of)
+    below = [image.parent for image in images if stem_of(image).casefold() != "atlas"]
+    top = Path(os.path.commonpath(below)) if below else root  # what all share names no subject
     cases, pairs, atlas = [], [], None
     for image, name in zip(images, case_names(images), strict=True):
         folders = image.relative_to(root).parts[:-1]
         part = next(filter(None, map(part_named, folders)), None)
-        subject = _subject(folders, image) or name
+        subject = _subject(image.parent.parts[len(top.parts) :], image) or name
         try:
             held = _cases_in(Case(name, subject, image, labels_of[image], part))
         except ValueError as error:
@@ -96,16 +99,20 @@ def _match(images: list[Path], labels: list[Path], problems: list[str]) -> dict[
     for image_name, labels_name in _KNOWN_NAMES:
         if image_name in by_stem and (labels_name in by_stem or len(images) > 1):
             return {by_stem[image_name]: by_stem.get(labels_name)}
-    # An image answers to its name, and failing that to the name without its last word.
-    exact, shortened = defaultdict(list), defaultdict(list)
+    answering: list[dict[str, list[Path]]] = [defaultdict(list) for _ in range(3)]
     for image in images:
-        exact[stem_of(image)].append(image)
-        shortened[re.sub(r"[ _.-][^ _.-]*$", "", stem_of(image))].append(image)
+        for index, name in zip(answering, _names_of(stem_of(image)), strict=True):
+            index[name].append(image)
     matched: dict[Path, Path | None] = dict.fromkeys(images)
     for path in labels:
-        bare = _LABEL_WORD.sub("", stem_of(path)).strip(" _.-")
-        owners = exact.get(stem_of(path)) or exact.get(bare) or shortened.get(bare)
-        owners = owners or (images if len(images) == 1 or not bare else [])
+        names = (
+            stem_of(path),
+            _LABEL_WORD.sub("", stem_of(path)).strip(" _.-"),
+            _bare(stem_of(path)),
+        )
+        candidates = (index[name] for index in answering for name in names if name in index)
+        is_alone = len(images) == 1 and images[0].parent == path.parent
+        owners = next(candidates, images if is_alone or not names[1] else [])
         if not owners:
             problems.append(f"the labels {path} have no image")
         elif len(owners) > 1:
@@ -123,13 +130,19 @@ def _match(images: list[Path], labels: list[Path], problems: list[str]) -> dict[
     return matched
 
 
+def _names_of(stem: str) -> tuple[str, str, str]:
+    """What a label map may call this image, the surest first."""
+    return stem, _bare(stem), re.sub(r"[ _.-][^ _.-]*$", "", stem)
+
+
+def _bare(stem: str) -> str:
+    """Without the words for image and label, as in volume-7 and segmentation-7."""
+    return _KIND_WORD.sub("", stem).strip(" _.-")
+
+
 def _subject(folders: tuple[str, ...], image: Path) -> str | None:
     """A conventional name, or else the first folder that is not one of the layout's own."""
-    own = [
-        folder
-        for folder in folders
-        if not (part_named(folder) or _IMAGE_FOLDER.fullmatch(folder) or folder.casefold() == "all")
-    ]
+    own = [each for each in folders if not (part_named(each) or _IMAGE_FOLDER.fullmatch(each))]
     named = filter(None, map(subject_in, [stem_of(image), *own]))
     return next(named, own[0] if own else None)
 

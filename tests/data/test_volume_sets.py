@@ -1,0 +1,275 @@
+import json
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from hpkern.data.volume_sets import (
+    Case,
+    Prepared,
+    VolumeSet,
+    check_volumes,
+    find_volumes,
+    split_volumes,
+)
+from tests.data.volume_samples import affine, save
+
+IMAGE = np.arange(120, dtype=np.float32).reshape(4, 5, 6)
+
+
+def make(root, *names):
+    for name in names:
+        save(root / name)
+
+
+def checked(path, need_labels=True):
+    found = find_volumes(path)
+    check_volumes(found, need_labels)
+    return found
+
+
+def decathlon(root, numbers):
+    records = [
+        {kind: f"./{kind}sTr/hippocampus_{number:03}.nii.gz" for kind in ("image", "label")}
+        for number in numbers
+    ]
+    make(root, *(name for record in records for name in record.values()))
+    listing = {"labels": {"0": "background", "1": "Tête", "2": "Tail"}, "training": records}
+    (root / "dataset.json").write_text(json.dumps(listing))
+    return listing
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_decathlon(tmp_path, encoding):
+    text = json.dumps(decathlon(tmp_path, [1, 2, 4, 5]), ensure_ascii=False, indent=1)
+    (tmp_path / "dataset.json").write_text(text, encoding, newline="\r\n")
+    for junk in ("._dataset.json", "imagesTr/._hippocampus_001.nii.gz"):
+        (tmp_path / junk).write_bytes(b"\0\5\26\7")
+    found = find_volumes(tmp_path)
+    assert [case.subject[-7:] for case in found.cases] == ["001+002"] * 2 + ["003+004", "005+006"]
+    assert found.label_names[1] == "Tête"
+    survey = check_volumes(found, need_labels=True)
+    assert (survey.label_ids, survey.spacing) == ((1, 2), (1, 1, 1))
+    assert survey.shapes((2, 1, 0.5)) == [(2, 5, 12)] * 4
+    (tmp_path / "dataset.json").unlink()
+    make(tmp_path, "imagesTs/hippocampus_009.nii.gz")
+    assert checked(tmp_path).cases == found.cases
+
+
+def test_learn2reg_holds_out_its_validation_pairs(tmp_path):
+    def name(kind, case, modality):
+        return f"./{kind}sTr/Task_{case:04}_{modality:04}.nii.gz"
+
+    training = {
+        modality: [{k: name(k, case, modality) for k in ("image", "label")} for case in range(5)]
+        for modality in range(2)
+    }
+    make(tmp_path, *(p for each in training.values() for record in each for p in record.values()))
+    pair = {"fixed": name("image", 3, 0), "moving": name("image", 4, 0)}
+    listing = {"training": training, "registration_val": [pair], "labels": {"0": {"1": "liver"}}}
+    (tmp_path / "Task_dataset.json").write_text(json.dumps(listing))
+    found = checked(tmp_path)
+    split = split_volumes(found, seed=0)
+    assert sorted(case.subject for case in split["test"]) == ["Task_0003"] * 2 + ["Task_0004"] * 2
+    [(moving, fixed)] = found.pairs_among(split["test"])
+    assert (moving.name, fixed.name) == ("Task_0004_0000", "Task_0003_0000")
+    assert not found.pairs_among(split["train"])
+    assert found.label_names == {1: "liver"}
+
+
+def test_nnunet(tmp_path):
+    make(tmp_path, "imagesTr/a_1_0000.nii", "imagesTr/a_11_0000.nii")
+    make(tmp_path, "labelsTr/a_1.nii", "labelsTr/a_11.nii")
+    (tmp_path / "dataset.json").write_text('{"labels": {"background": 0, "liver": 1}}')
+    found = checked(tmp_path)
+    assert [case.labels.name for case in found.cases] == ["a_11.nii", "a_1.nii"]
+    assert found.label_names[1] == "liver"
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ('{"training": [', "not valid JSON"),
+        ("[]", "JSON object"),
+        ('{"training": ["a.nii"]}', "needs a path for 'image', got 'a.nii'"),
+        ('{"training": []}', "no cases"),
+    ],
+)
+def test_bad_json(tmp_path, text, cause):
+    (tmp_path / "dataset.json").write_text(text)
+    with pytest.raises(ValueError, match=rf"dataset\.json.*{cause}"):
+        find_volumes(tmp_path)
+
+
+def test_a_table_as_a_spreadsheet_saves_it(tmp_path):
+    make(tmp_path, *(f"{folder}/{name}.nii" for folder in "abcd" for name in ("t1", "seg")))
+    lines = [
+        "Patient ID;Image;Mask;Split",
+        r"007;a\t1.nii;a\seg.nii;Training",
+        f"007;{tmp_path}/b/t1.nii;b/seg.nii;",
+        "7;c/t1.nii;c/seg.nii;TEST",
+        "mean;d/t1.nii;;atlas",
+    ]
+    (tmp_path / "Cases.CSV").write_text("\r\n".join(lines), "utf-8-sig")
+    (tmp_path / "ages.csv").write_text("id,age\n7,60")
+    found = checked(tmp_path)
+    assert [(case.name, case.subject, case.part) for case in found.cases] == [
+        ("a", "007", "train"),
+        ("b", "007", None),
+        ("c", "7", "test"),
+    ]
+    assert found.atlas.name == "d"
+
+
+def test_the_faults_of_a_table(tmp_path):
+    make(tmp_path, "a.nii", "b.nii", "c.nii")
+    rows = ["image,subject,split", "a.nii,x,train", "b.nii,x,test", "c.nii,,later", "./a.nii,y,"]
+    (tmp_path / "cases.csv").write_text("\n".join(rows))
+    with pytest.raises(ValueError) as caught:
+        checked(tmp_path / "cases.csv", need_labels=False)
+    for cause in ("line 4: the cell for 'subject'", "'later'", "a.nii is listed 2", "subject x is"):
+        assert cause in str(caught.value)
+
+
+def test_the_thesis_pickles(tmp_path):
+    contents = {
+        **{
+            f"{name}.pkl": (IMAGE, IMAGE % 3)
+            for name in ("atlas", "Train/s1", "Train/s2", "Val/s3")
+        },
+        "Test/p_0438_0439.pkl": (IMAGE, IMAGE + 1, IMAGE % 2, IMAGE % 4),
+    }
+    for name, content in contents.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_bytes(pickle.dumps(content))
+    found = checked(tmp_path)
+    subjects = {part: [c.subject for c in cases] for part, cases in split_volumes(found, 0).items()}
+    assert subjects == {"train": ["s1", "s2"], "validation": ["s3"], "test": ["0438", "0439"]}
+    [pair] = found.pairs
+    tops = [[each.values.max() for each in case.read()] for case in (*pair, found.atlas)]
+    assert tops == [[119, 1], [120, 3], [119, 2]]
+
+
+@pytest.mark.parametrize(
+    ("patterns", "subjects"),
+    [
+        (["S#/S#.nii", "S#/S#_seg.nii"], ["S1", "S2"]),
+        (["S#/t1.nii.gz", "S#/segmentation.nii"], ["S1", "S2"]),
+        (["S#/a/t1.nii", "S#/a/seg.nii", "S#/b/t1.nii", "S#/b/seg.nii"], ["S1", "S1", "S2", "S2"]),
+        (["S#/aligned_norm.nii", "S#/aligned_seg35.nii", "S#/aligned_seg4.nii"], ["S1", "S2"]),
+        (["all/S#.nii", "all/S#_seg.nii"], ["S1", "S2"]),
+        (["data/S#/t1.nii", "data/S#/seg.nii"], ["S1", "S2"]),
+        (["data/images/S#.nii", "data/labels/S#.nii.gz"], ["S1", "S2"]),
+        (["volume-#.nii", "segmentation-#.nii"], ["volume-1", "volume-2"]),
+        (["img/img000#.nii", "label/label000#.nii"], ["img0001", "img0002"]),
+        (["sub-1_ses-#_T1w.nii", "sub-1_ses-#_dseg.nii"], ["sub-1", "sub-1"]),
+    ],
+)
+def test_folders(tmp_path, patterns, subjects):
+    make(tmp_path, *(each.replace("#", number) for each in patterns for number in "12"))
+    cases = checked(tmp_path).cases
+    assert [case.subject for case in cases] == subjects
+    assert len({case.name for case in cases}) == len({case.labels for case in cases}) == len(cases)
+    for case in cases:
+        paths = (str(each.relative_to(tmp_path)) for each in (case.image, case.labels))
+        assert len({"2" in each for each in paths}) == 1
+
+
+@pytest.mark.parametrize(
+    ("names", "cause"),
+    [
+        (["a/t1.nii", "a/t2.nii", "a/seg.nii"], r"seg\.nii could belong to any of"),
+        (["a/t1.nii", "a/seg4.nii", "a/seg35.nii"], "two label maps"),
+        (["a.nii", "b.nii", "a_seg.nii", "b_seg.nii", "c_seg.nii"], r"c_seg\.nii have no image"),
+        (["images/a.nii", "labels/b.nii"], r"b\.nii have no image"),
+        (["a.nii", "b.nii"], "no image has labels"),
+        ([], "no cases"),
+    ],
+)
+def test_folders_are_not_guessed_at(tmp_path, names, cause):
+    make(tmp_path, *names)
+    with pytest.raises(ValueError, match=cause):
+        checked(tmp_path)
+
+
+def test_all_bad_files_are_reported_together(tmp_path):
+    listing = decathlon(tmp_path, range(1, 9))
+    image, labels = (
+        [tmp_path / each[key] for each in listing["training"]] for key in ("image", "label")
+    )
+    image[0].write_bytes(image[0].read_bytes()[:-30])
+    labels[1].unlink()
+    save(labels[2], IMAGE % 3, affine(spacing=(1, 1, 2)))
+    save(labels[3], IMAGE[1:] % 3)
+    save(image[4], IMAGE * 0)
+    save(labels[4], IMAGE / 7)
+    del listing["training"][5]["label"]
+    (tmp_path / "dataset.json").write_text(json.dumps(listing))
+    with pytest.raises(ValueError) as caught:
+        checked(tmp_path, need_labels=False)
+    expected = [
+        (image[0], "truncated"),
+        (labels[1], "no such file"),
+        (labels[2], "different grids: 4×5×6 voxels of 1×1×2 mm"),
+        (labels[3], "different grids: 3×5×6"),
+        (image[4], "blank"),
+        (labels[4], "whole numbers"),
+        (image[5], "no labels"),
+    ]
+    for line, (path, cause) in zip(str(caught.value).splitlines()[1:], expected, strict=True):
+        assert str(path) in line and cause in line
+
+
+@given(
+    st.lists(st.integers(1, 3), min_size=3, max_size=40), st.integers(0, 99), st.floats(0.01, 0.8)
+)
+def test_splits_keep_subjects_whole(sizes, seed, test):
+    cases = [Case(f"{s}.{i}", str(s), Path()) for s, size in enumerate(sizes) for i in range(size)]
+    split = split_volumes(VolumeSet(Path(), tuple(cases)), seed, test=test)
+    subjects = [{case.subject for case in part} for part in split.values()]
+    assert all(subjects) and sum(map(len, subjects)) == len(sizes)
+    assert sum(map(len, split.values())) == len(cases)
+    assert abs(len(subjects[2]) - test * len(sizes)) <= 2
+    reordered = split_volumes(VolumeSet(Path(), tuple(cases[::-1])), seed, test=test)
+    assert reordered["test"] == split["test"][::-1]
+
+
+def test_splits_follow_the_seed_and_need_enough_subjects():
+    cases = tuple(Case(str(n), str(n), Path()) for n in range(20))
+    found = VolumeSet(Path(), cases)
+    assert split_volumes(found, 0) != split_volumes(found, 1)
+    assert not split_volumes(found, 0, validation=0)["validation"]
+    with pytest.raises(ValueError, match=r"too few subjects.*got 2"):
+        split_volumes(VolumeSet(Path(), cases[:2]), 0)
+    with pytest.raises(ValueError, match=r"got 0\.5 and 0\.5"):
+        split_volumes(found, 0, 0.5, 0.5)
+
+
+def test_the_cache_is_bounded():
+    calls = []
+
+    def prepare(case):
+        calls.append(case)
+        return {"image": torch.full((100,), float(case))}
+
+    prepared = Prepared(range(5), prepare, cache_bytes=1000)
+    assert [item["image"][0] for _ in range(2) for item in prepared] == [0, 1, 2, 3, 4] * 2
+    assert calls == [0, 1, 2, 3, 4, 2, 3, 4]
+
+
+@pytest.mark.parametrize(
+    ("name", "cases", "labels", "spacing"),
+    [
+        ("msd_hippocampus", 195, 2, (1, 1, 1)),
+        pytest.param("ibsr18", 11, 3, (0.9375, 1.5, 0.9375), marks=pytest.mark.slow),
+        ("oasis", 2, 35, (1, 1, 1)),
+        ("voxelmorph_npz", 1, 45, (1, 1, 1)),
+    ],
+)
+def test_real_sets(real_data, name, cases, labels, spacing):
+    survey = check_volumes(find_volumes(real_data / name), need_labels=True)
+    assert (len(survey.grids), len(survey.label_ids), survey.spacing) == (cases, labels, spacing)
