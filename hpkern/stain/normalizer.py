@@ -52,6 +52,8 @@ class Normalizer(ImageTransform):
 
     def forward(self, *inputs: Any, return_blank: bool = False) -> Any:
         """With `return_blank`, also a bool tensor, (N,) or (), of the images left unchanged."""
+        if torch.compiler.is_compiling():  # the steps depend on the data, and some are NumPy's
+            return torch.compiler.disable(self.forward)(*inputs, return_blank=return_blank)
         if not self.is_fitted:
             name = type(self).__name__
             raise RuntimeError(f"this {name} is not fitted; call fit(template) or load_state_dict")

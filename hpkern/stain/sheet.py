@@ -1,6 +1,6 @@
-"""A contact sheet, for choosing the strength of the jitter by eye."""
+"""Contact sheets, for judging jitter and normalisation by eye."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
@@ -9,6 +9,9 @@ from hpkern.ops.color.arguments import Density
 from hpkern.stain.jitter import HEDJitter
 
 _GAP, _CAPTION = 4, 22  # pixels
+_PAIRS_PER_ROW = 3
+
+Entry = tuple[str, Sequence[Image.Image]]  # a caption, and the pictures above it
 
 
 def contact_sheet(
@@ -20,28 +23,51 @@ def contact_sheet(
 ) -> Image.Image:
     """A row for each named H×W×3 image: itself, then `draws` jittered copies at each strength."""
     jitters = [HEDJitter(sigma, density) for sigma in sigmas.values()]
-    rows = [(name, _thumbnail(array, size)) for name, array in images]
-    lefts = [_GAP]
-    for _ in jitters:
-        lefts += [lefts[-1] + 2 * _GAP + (size + _GAP) * step for step in range(1, draws + 1)]
-    height = _CAPTION + sum(image.height + _CAPTION for _, image in rows)
-    sheet = Image.new("RGB", (lefts[-1] + size + _GAP, height), "white")
-    pen, font = ImageDraw.Draw(sheet), ImageFont.load_default(13)
-
-    titles = ["original", *(f"{name}: sigma {sigma:g}" for name, sigma in sigmas.items())]
-    for left, title in zip([lefts[0], *lefts[1::draws]], titles, strict=True):
-        pen.text((left, _GAP), title, "black", font)
-    top = _CAPTION
-    for name, image in rows:
-        copies = [image, *(jitter(image) for jitter in jitters for _ in range(draws))]
-        for left, copy in zip(lefts, copies, strict=True):
-            sheet.paste(copy, (left, top))
-        pen.text((_GAP, top + image.height + 1), name, "dimgray", font)
-        top += image.height + _CAPTION
-    return sheet
+    originals = [(name, thumbnail(array, size)) for name, array in images]
+    rows = [
+        [(name, [image, *(jitter(image) for jitter in jitters for _ in range(draws))])]
+        for name, image in originals
+    ]
+    titles = [(f"{name}: sigma {sigma:g}", draws) for name, sigma in sigmas.items()]
+    return _sheet([("original", 1), *titles], rows, size)
 
 
-def _thumbnail(array: np.ndarray, size: int) -> Image.Image:
+def before_and_after(pairs: Sequence[Entry], size: int) -> Image.Image:
+    """Named pairs of thumbnails."""
+    rows = [pairs[first : first + _PAIRS_PER_ROW] for first in range(0, len(pairs), _PAIRS_PER_ROW)]
+    return _sheet([("before | after", 2)] * len(rows[0]), rows, size)
+
+
+def thumbnail(array: np.ndarray, size: int) -> Image.Image:
     image = Image.fromarray(array)
     image.thumbnail((size, size))
     return image
+
+
+def _sheet(
+    titles: Sequence[tuple[str, int]], rows: Sequence[Sequence[Entry]], size: int
+) -> Image.Image:
+    """Each title heads its number of columns, and each row's entries fill them from the left."""
+    heights = [max(each.height for _, pictures in row for each in pictures) for row in rows]
+    width = sum(2 * _GAP + columns * (size + _GAP) for _, columns in titles) - _GAP
+    sheet = Image.new("RGB", (width, sum(heights) + _CAPTION * (len(rows) + 1)), "white")
+    pen, font = ImageDraw.Draw(sheet), ImageFont.load_default(13)
+
+    lefts, left = [], _GAP
+    for title, columns in titles:
+        pen.text((left, _GAP), title, "black", font)
+        lefts += [left + column * (size + _GAP) for column in range(columns)]
+        left += 2 * _GAP + columns * (size + _GAP)
+    top = _CAPTION
+    for row, height in zip(rows, heights, strict=True):
+        free = lefts
+        for caption, pictures in row:
+            for left, picture in zip(free, pictures, strict=False):
+                sheet.paste(picture, (left, top))
+            caption = " ".join(caption.splitlines())
+            while font.getlength(caption) > len(pictures) * size:
+                caption = "…" + caption[2:]
+            pen.text((free[0], top + height + 1), caption, "dimgray", font)
+            free = free[len(pictures) :]
+        top += height + _CAPTION
+    return sheet
