@@ -45,12 +45,19 @@ def png_for_each(inputs: Iterable[Path], out: Path, overwrite: bool) -> dict[Pat
     given = {path.parent.resolve() / path.name: path for path in inputs}
     stems = _distinct_stems(given)
     targets = {path: out / f"{stems[whole]}.png" for whole, path in given.items()}
-    sources = {_identity(path) for path in given if path.exists()}
-    for target in filter(Path.exists, targets.values()):
-        if _identity(target) in sources:
-            raise FileExistsError(f"{target} is one of the inputs; choose another --out")
-        prepare_output(target, overwrite)
+    check_targets(targets.values(), given, overwrite)
     return targets
+
+
+def check_targets(targets: Iterable[Path], inputs: Iterable[Path], overwrite: bool) -> None:
+    """Raise if a result would replace an input, or another file without `overwrite`."""
+    protected = {_identity(path) for path in inputs if path.exists()}
+    existing = [path for path in targets if path.exists()]
+    for path in existing:
+        if _identity(path) in protected:
+            raise FileExistsError(f"{path} is one of the inputs; choose another place for results")
+    for path in existing:
+        prepare_output(path, overwrite)
 
 
 def _distinct_stems(paths: Iterable[Path]) -> dict[Path, str]:

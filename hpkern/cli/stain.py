@@ -104,7 +104,7 @@ def normalize(
     where, templates = usable_device(device), find_images(template or [])
     targets, sheet = job.plan(images, out), out / job.SHEET_NAME
     results = [*targets.values(), sheet, *filter(None, [save])]
-    job.check_targets(results, [*targets, *templates, *filter(None, [load])], overwrite)
+    _files.check_targets(results, [*targets, *templates, *filter(None, [load])], overwrite)
     if save:
         _files.prepare_output(save, overwrite)
 

@@ -79,22 +79,6 @@ def _refuse_images_in(out: Path, folder: Path) -> None:
         )
 
 
-def check_targets(targets: Sequence[Path], inputs: Iterable[Path], overwrite: bool) -> None:
-    """Raise, before anything is written, if a result would replace what it must not."""
-    protected = {_identity(path) for path in inputs if path.exists()}
-    existing = [path for path in targets if path.exists()]
-    for path in existing:
-        if _identity(path) in protected:
-            raise ValueError(f"{path} is an input and would be replaced; choose another place")
-    for path in existing:
-        _files.prepare_output(path, overwrite)
-
-
-def _identity(path: Path) -> tuple[int, int]:
-    status = path.stat()
-    return status.st_dev, status.st_ino
-
-
 def load_image(path: Path, device: torch.device) -> Tensor:
     return torch.from_numpy(read_image(path)).to(device).movedim(-1, 0)
 

@@ -89,10 +89,10 @@ def test_earlier_results_are_kept_unless_asked():
     [
         ("tiles --out tiles", "inputs too"),
         ("tiles --out tiles/b", "inputs too"),
-        ("tiles/a/x.png --out tiles/a", "is an input"),
-        ("tiles/a/x.png --out link", "is an input"),
-        ("tiles/a/x.png --out tiles/b --template tiles/b/x.png", "is an input"),
-        ("tiles --out out --save tiles/b/x.JPG", "is an input"),
+        ("tiles/a/x.png --out tiles/a", "one of the inputs"),
+        ("tiles/a/x.png --out link", "one of the inputs"),
+        ("tiles/a/x.png --out tiles/b --template tiles/b/x.png", "one of the inputs"),
+        ("tiles --out out --save tiles/b/x.JPG", "one of the inputs"),
         ("tiles --out out --save out/a/x.png", "state_dict"),
         ("tiles --out template.png", "must be a folder"),
         ("tiles --out out --template white.png", "template has no tissue"),
@@ -144,3 +144,11 @@ def test_no_two_results_share_a_name(paths):
     names = {str(each).lower() for each in [*targets.values(), Path("out", SHEET_NAME)]}
     assert set(targets) == paths and len(names) == len(paths) + 1
     assert not any(".." in each.parts for each in targets.values())
+
+
+def test_a_network_is_trained_saved_and_loaded():
+    fit = "--method network --template template.png --steps 2"
+    assert normalize(f"tiles --out trained {fit} --save network.pt").exit_code == 0
+    assert normalize("tiles --out loaded --load network.pt").exit_code == 0
+    assert contents("loaded") == contents("trained")
+    assert not np.array_equal(read_image("loaded/a/x.png"), read_image("tiles/a/x.png"))
