@@ -24,7 +24,10 @@ METRICS = {
     "majority_baseline": "Always the largest class",
 }
 HEADLINE = ("accuracy", "balanced_accuracy", "sensitivity", "specificity", "f1", "auc")
-MAP_LEGEND = "Red is the most evidence for the class; each map is stretched over its own range."
+MAP_LEGEND = (
+    "Red is the most evidence for the class. Each map is stretched over its own range; "
+    "an evenly dark one has no positive evidence, or no contrast."
+)
 
 _MOST_NAMED_CLASSES = 20
 _MOST_CURVES = 10  # as many as there are colours

@@ -28,10 +28,9 @@ def sections(results: dict[str, Any], folder: Path) -> list[Section]:
 
 def _summary(results: Data) -> list[Block]:
     arms, count = results["arms"], len(results["splits"])
-    first = next(iter(arms.values()))
     basis = f"Means over {count} splits, with 95% t intervals." if count > 1 else "One split."
-    baseline = first["mean"]["majority_baseline"]["value"]
-    positive = blocks.positive_note(first["splits"][0]["scores"]["positive"])
+    baseline = arms[results["featured"]]["mean"]["majority_baseline"]["value"]
+    positive = blocks.positive_note(_positive(arms))
     caption = f"{basis} Always answering the largest class scores {baseline:.3f}. {positive}"
     means = {name: arm["mean"] for name, arm in arms.items()}
     summary = [
@@ -54,6 +53,10 @@ def _summary(results: Data) -> list[Block]:
             "rate and the last epoch were used."
         )
     return summary
+
+
+def _positive(arms: Data) -> str | None:
+    return next(iter(arms.values()))["splits"][0]["scores"]["positive"]
 
 
 def _tests_table(tests: list[Data]) -> Table:
@@ -96,11 +99,24 @@ def _splits(results: Data) -> list[Block]:
         _scatter(results["arms"]),
         Table(["Split", "Training images", "Validation", "Test"], sizes),
         blocks.metrics_table(overall, caption, first="Model"),
-        *dict.fromkeys(flag for trial in trials for flag in trial["scores"]["flags"]),
     ]
+    if any(trial["scores"]["flags"] for trial in trials):
+        shown.append(_flags_table(trials))
     if compared := [trial for trial in trials if len(trial["tried"]) > 1]:
         shown.append(_rates_table(compared))
     return shown
+
+
+def _flags_table(trials: list[Data]) -> Table:
+    models: dict[str, list[str]] = {}
+    for trial in trials:
+        for flag in trial["scores"]["flags"]:
+            models.setdefault(flag, []).append(trial["model"])
+    rows = [
+        [flag, "all" if len(names) == len(trials) else ", ".join(names)]
+        for flag, names in models.items()
+    ]
+    return Table(["Note", "Models"], rows)
 
 
 def _rates_table(trials: list[Data]) -> Table:
@@ -143,9 +159,9 @@ def _grid(count: int, side: float) -> tuple[Figure, list[Any]]:
 def _roc_plot(arms: Data) -> Plot:
     """Of two classes, a panel compares a backbone's starts; of more, it shows an arm's classes."""
     panels: dict[str, dict[str, list[Data]]] = {}
+    positive = _positive(arms)
     for name, arm in arms.items():
         for scores in (trial["scores"] for trial in arm["splits"]):
-            positive = scores["positive"]
             panel = panels.setdefault(name if positive is None else arm["backbone"], {})
             for klass in scores["classes"] if positive is None else [positive]:
                 curves = panel.setdefault(klass if positive is None else arm["start"], [])
@@ -191,5 +207,5 @@ def _maps(results: Data, folder: Path) -> list[Block]:
     }
     for kind, entries in results["maps"].items():
         if entries:
-            shown.append(blocks.map_gallery(entries, folder, captions[kind]))
+            shown += [captions[kind], blocks.map_gallery(entries, folder)]
     return shown

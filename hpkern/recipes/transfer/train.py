@@ -1,5 +1,6 @@
 """Every arm on every split, and the tests that compare the two starts."""
 
+import sys
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -31,6 +32,7 @@ def train(settings: Settings, out: Path) -> dict[str, Any]:
 
     with open_run(settings, out, images.describe(splits)) as run:
         described = data.announce(run, settings, images, _PAPERS_FLAWS)
+        run.machine.by_writer(lambda: print(_workload(settings), file=sys.stderr))
         outcomes: dict[Arm, list[dict[str, Any]]] = {arm: [] for arm in settings.arms}
         for number, split in enumerate(splits, start=1):
             for arm in settings.arms:
@@ -69,6 +71,11 @@ def _splits(settings: Settings, images: ImageSet) -> list[Split]:
     if settings.cross_validate:
         return images.folds(settings.splits, settings.seed, validation)
     return images.hold_outs(settings.test_share, settings.splits, settings.seed, validation)
+
+
+def _workload(settings: Settings) -> str:
+    factors = len(settings.arms), settings.splits, len(settings.rate_choices)
+    return f"Trainings (arms × splits × rates): {' × '.join(map(str, factors))}"
 
 
 def _values(trials: list[dict[str, Any]], metric: str) -> list[float]:
