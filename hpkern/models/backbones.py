@@ -16,7 +16,8 @@ def create_backbone(name: str, pretrained: bool) -> Any:
     """A channels-last timm model without its classifier. Only `pretrained` downloads anything."""
     _checkpoint(name)
     # VGG's 4096-wide layers are dropped below, and take seconds to initialise.
-    options = {"mlp_ratio": 1 / 4096} if name.startswith("vgg") and not pretrained else {}
+    narrow = name.startswith("vgg") and not pretrained
+    options: dict[str, Any] = {"mlp_ratio": 1 / 4096} if narrow else {}
     loader = logging.getLogger("timm.models._builder")
     loader.addFilter(_not_about_auxiliary_head)
     try:
@@ -33,7 +34,7 @@ def create_backbone(name: str, pretrained: bool) -> Any:
         loader.removeFilter(_not_about_auxiliary_head)
     if isinstance(model, VGG):
         model.pre_logits = nn.Identity()  # type: ignore[assignment]
-    return model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return model.to(memory_format=torch.channels_last)
 
 
 class Normalize(nn.Module):
