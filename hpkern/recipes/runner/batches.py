@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -73,7 +73,7 @@ class Batches:
 
     def __iter__(self) -> Iterator[Any]:
         begin = time.perf_counter()
-        for batch in loader(self.plan.dataset, self._draws(), self.plan.collate, self.workers):
+        for batch in self._load():
             self.step += 1
             self.loading_seconds = time.perf_counter() - begin
             yield batch
@@ -84,6 +84,12 @@ class Batches:
 
     def load_state_dict(self, state: dict[str, int]) -> None:
         self.step = state["step"]
+
+    def _load(self) -> Iterable[Any]:
+        dataset, collate = self.plan.dataset, self.plan.collate
+        if isinstance(dataset, range) and collate is None:  # bare indices need no seeds or workers
+            return (torch.tensor([dataset[index] for index, _ in each]) for each in self._draws())
+        return loader(dataset, self._draws(), collate, self.workers)
 
     def _draws(self) -> Iterator[list[Draw]]:
         size = self.plan.batch_size
