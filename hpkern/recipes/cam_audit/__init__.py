@@ -1,0 +1,1 @@
+"""Do a frozen network's class activation maps agree with its decisions? After Camargo (2022)."""

@@ -1,0 +1,30 @@
+"""A finished audit's classifiers, for `hpkern explain`."""
+
+from pathlib import Path
+
+from torch import nn
+
+from hpkern.models.backbones import Classifier, Normalize
+from hpkern.models.probes import ProbeEnsemble, Trunk
+from hpkern.recipes.cam_audit.settings import Settings
+from hpkern.recipes.cam_audit.task import Fold
+from hpkern.recipes.classification.predictor import Predictor, choose
+from hpkern.recipes.runner import load_run
+
+TRUNK, HEADS = "backbone", "heads"
+
+
+def load(folder: Path, model: str | None) -> Predictor:
+    """`fold1`, `fold2` and so on, as they were scored; by default `mean`, their average."""
+    saved = load_run(folder, Settings)
+    settings, classes = saved.settings, saved.results["network"]["classes"]
+    names = [f"fold{number + 1}" for number in range(settings.folds)]
+    model = choose(model, ["mean", *names], default="mean")
+    classifier = Classifier(settings.backbone, len(classes), pretrained=False)
+    trunk = Trunk(classifier, settings.last_convolution)
+    trunk.load_state_dict(saved.weights(TRUNK))
+    folds = {name: Fold(trunk, settings) for name in names}
+    nn.ModuleList(folds.values()).load_state_dict(saved.weights(HEADS))
+    probes = [fold.for_scores.probe for name, fold in folds.items() if model in ("mean", name)]
+    normalize, network = Normalize.of(settings.backbone), ProbeEnsemble(trunk, probes)
+    return Predictor(model, classes, settings.size, normalize, network, ProbeEnsemble.maps)

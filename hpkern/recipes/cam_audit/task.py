@@ -1,0 +1,141 @@
+"""All folds' probes, trained side by side as one module, each keeping its own best epoch."""
+
+import copy
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from hpkern.data.splits import Split
+from hpkern.models.probes import Probe, Trunk
+from hpkern.recipes.cam_audit.settings import Settings
+from hpkern.recipes.runner import Plan, Task
+
+CURVES = ("training_loss", "validation_loss", "test_accuracy")
+_TRAINING_LOSS, _VALIDATION_LOSS, _TEST_ACCURACY = range(len(CURVES))
+
+
+class Choice(nn.Module):
+    """A probe as it was in the epoch of the lowest error so far; the earliest, on ties."""
+
+    error: Tensor
+    epoch: Tensor
+
+    def __init__(self, probe: Probe) -> None:
+        super().__init__()
+        self.probe = copy.deepcopy(probe).requires_grad_(False)
+        self.register_buffer("error", torch.tensor(math.inf))
+        self.register_buffer("epoch", torch.tensor(0))
+
+    def offer(self, probe: Probe, epoch: int, error: float) -> None:
+        if torch.tensor(error) < self.error.cpu():
+            self.probe.load_state_dict(probe.state_dict())
+            self.error.fill_(error)
+            self.epoch.fill_(epoch)
+
+
+class Fold(nn.Module):
+    """One fold's probe, the states of it behind the scores and the maps, and its curves."""
+
+    curves: Tensor
+
+    def __init__(self, trunk: Trunk, settings: Settings) -> None:
+        super().__init__()
+        self.paper = settings.protocol == "paper"
+        self.probe = trunk.new_probe()
+        self.for_scores = Choice(self.probe)
+        self.for_maps = Choice(self.probe) if self.paper else self.for_scores
+        self.register_buffer("curves", torch.full((settings.epochs, len(CURVES)), math.nan))
+
+    def end_epoch(self, epoch: int, logits: Tensor, labels: Tensor, split: Split) -> None:
+        """Take the logits and labels of all images. Only the paper protocol looks at the test."""
+        losses, point = F.cross_entropy(logits, labels, reduction="none"), self.curves[epoch - 1]
+        point[_TRAINING_LOSS] = losses[split.train].mean()
+        if self.paper:
+            point[_TEST_ACCURACY] = (logits.argmax(1) == labels)[split.test].float().mean()
+            self.for_scores.offer(self.probe, epoch, float(point[_TRAINING_LOSS]))
+            self.for_maps.offer(self.probe, epoch, -float(point[_TEST_ACCURACY]))
+        elif split.validation:
+            point[_VALIDATION_LOSS] = losses[split.validation].mean()
+            self.for_scores.offer(self.probe, epoch, float(point[_VALIDATION_LOSS]))
+        else:
+            self.for_scores.offer(self.probe, epoch, -epoch)
+
+
+class FoldsTask(Task):
+    """An item is a slot, which holds one training image for each fold.
+
+    Folds with fewer images leave some slots empty, so that an epoch shows every fold each of its
+    images once, in the same number of steps.
+    """
+
+    labels: Tensor
+    slots: Tensor
+    weights: Tensor
+
+    def __init__(
+        self,
+        folds: Sequence[Fold],
+        splits: Sequence[Split],
+        labels: Sequence[int],
+        inputs: Callable[[Tensor], Tensor],
+        inputs_at_once: int,
+        settings: Settings,
+    ) -> None:
+        """`inputs` gives what the probes take, for the keys of `Features`."""
+        super().__init__(nn.ModuleList(folds))
+        self.folds, self.splits, self.settings = list(folds), splits, settings
+        self.inputs, self.inputs_at_once = inputs, inputs_at_once
+        largest = max(len(split.train) for split in splits)
+        self.epoch_steps = math.ceil(largest / settings.batch_size)
+        count = self.epoch_steps * settings.batch_size
+        slots, weights = torch.empty(len(folds), count).long(), torch.zeros(len(folds), count)
+        for fold, split in enumerate(splits):
+            slots[fold] = torch.tensor(split.train)[torch.arange(count) % len(split.train)]
+            weights[fold, : len(split.train)] = count / len(split.train)
+        for name, values in (
+            ("labels", torch.tensor(labels)),
+            ("slots", slots),
+            ("weights", weights),
+        ):
+            self.register_buffer(name, values, persistent=False)
+
+    def plan(self) -> Plan:
+        settings = self.settings
+        slots = range(self.slots.shape[1])
+        return Plan(slots, settings.epochs * self.epoch_steps, settings.batch_size, settings.seed)
+
+    def optimizer(self) -> torch.optim.Optimizer:
+        trained = [weight for weight in self.parameters() if weight.requires_grad]
+        return torch.optim.Adam(trained, self.settings.learning_rate, fused=True)
+
+    def training_step(self, slots: Tensor) -> Tensor:
+        indices = keys = self.slots[:, slots]
+        if copies := self.settings.augmented_copies:
+            epoch = self.global_step // self.epoch_steps
+            keys = indices + len(self.labels) * (1 + (epoch + indices) % copies)
+        inputs = self.inputs(keys.flatten()).unflatten(0, keys.shape)
+        with torch.autocast(self.device.type, enabled=False):
+            logits = [fold.probe(own) for fold, own in zip(self.folds, inputs, strict=True)]
+        losses = F.cross_entropy(torch.stack(logits, 2), self.labels[indices].T, reduction="none")
+        return (losses * self.weights[:, slots].T).mean()
+
+    def optimizer_step(self, *arguments: Any, **options: Any) -> None:
+        """Choosing here, before a checkpoint can be saved, keeps a resumed run exact."""
+        super().optimizer_step(*arguments, **options)
+        done = self.global_step + 1  # Lightning counts the step after this hook
+        if done % self.epoch_steps == 0 or done == self.steps:
+            self._end_epoch(math.ceil(done / self.epoch_steps))
+
+    @torch.no_grad()
+    def _end_epoch(self, epoch: int) -> None:
+        batches = torch.arange(len(self.labels), device=self.device).split(self.inputs_at_once)
+        logits = [
+            torch.stack([fold.probe(inputs) for fold in self.folds])
+            for inputs in map(self.inputs, batches)
+        ]
+        for fold, split, own in zip(self.folds, self.splits, torch.cat(logits, 1), strict=True):
+            fold.end_epoch(epoch, own, self.labels, split)
