@@ -42,7 +42,7 @@ def load_images(
     else:
         if _wants_subtypes(records, classes, data):
             records = _labelled_by_subtype(records, notes)
-        _check_labels(records, data)
+        check_labels(records, data)
     if not image_level and (ungrouped := [each.name for each in records if not each.group]):
         which = "the images" if len(ungrouped) == len(records) else some_of(ungrouped)
         raise ValueError(
@@ -199,7 +199,7 @@ def _labelled_by_subtype(records: Sequence[Record], notes: list[str]) -> list[Re
     return kept
 
 
-def _check_labels(records: Sequence[Record], data: Path) -> None:
+def check_labels(records: Sequence[Record], data: Path) -> None:
     if unlabelled := [record.name for record in records if record.label is None]:
         raise ValueError(
             f"{data} gives no class for {some_of(unlabelled)}. Put the images in one folder for "
@@ -210,10 +210,14 @@ def _check_labels(records: Sequence[Record], data: Path) -> None:
         raise ValueError(
             f"expected 2 to {MOST_CLASSES} classes; {data} has {len(names)}: {some_of(names)}"
         )
+    check_spelling(names, "class", data)
+
+
+def check_spelling(names: Sequence[str], kind: str, data: Path) -> None:
     spellings: dict[str, str] = {}
     for name in names:
         if (other := spellings.setdefault(_plain(name), name)) != name:
-            raise ValueError(f"{data} spells one class as both {other!r} and {name!r}; choose one")
+            raise ValueError(f"{data} spells one {kind} as both {other!r} and {name!r}; choose one")
 
 
 def _plain(name: str) -> str:

@@ -1,0 +1,1 @@
+"""Colour augmentation against stain normalisation, on unseen sites (Tellez et al. 2019)."""

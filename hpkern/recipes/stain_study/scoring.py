@@ -1,0 +1,101 @@
+"""From logits to each site's AUC, and from those to rankings and comparisons."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hpkern.metrics.classification import score
+from hpkern.metrics.intervals import t_interval
+from hpkern.metrics.ranking import global_ranks
+from hpkern.recipes.runner import load_run
+from hpkern.recipes.stain_study.settings import WITHOUT_COLOUR_JITTER, Pair, Settings
+from hpkern.recipes.stain_study.sites import Sites
+
+Aucs = Mapping[Pair, np.ndarray]
+"""For each pair, (repeats, sites)."""
+
+
+def site_aucs(sites: Sites, logits: np.ndarray) -> list[float]:
+    """One against the rest, weighted by class size. A labelled image has its mean logits."""
+    images, labels = sites.test[:, 0], sites.test[:, 3]
+    if not sites.from_masks:
+        images, first, counts = np.unique(images, return_index=True, return_counts=True)
+        logits, labels = np.add.reduceat(logits, first) / counts[:, None], labels[first]
+    site_of, aucs = np.array(sites.site_of)[images], []
+    for site in sites.test_sites:
+        here = site_of == site
+        scores = score(logits[here], labels[here], images[here], sites.classes, resamples=0)
+        by_class = [each["auc"]["value"] for each in scores["per_class"].values()]
+        sizes = np.unique(labels[here], return_counts=True)[1]
+        aucs.append(float(np.average(by_class, weights=sizes)))
+    return aucs
+
+
+def estimate(values: np.ndarray) -> dict[str, Any]:
+    """The mean of (repeats, sites) values, whose seeds and sites each leave it uncertain."""
+    return {"over_repeats": t_interval(values.mean(1)), "over_sites": t_interval(values.mean(0))}
+
+
+def augmentation_effects(aucs: Aucs) -> list[dict[str, Any]]:
+    """Colour jitter against the fullest group without it, under the same normaliser.
+
+    Where a normaliser has several kinds of jitter, their mean comes first.
+    """
+    effects = []
+    for normalizer in dict.fromkeys(pair.normalizer for pair in aucs):
+        own = [pair for pair in aucs if pair.normalizer == normalizer]
+        plain = [
+            pair for name in WITHOUT_COLOUR_JITTER for pair in own if pair.augmentation == name
+        ]
+        jittered = [pair for pair in own if pair not in plain]
+        if plain:
+            groups = [jittered] * (len(jittered) > 1) + [[pair] for pair in jittered]
+            effects += [_effect(aucs, pairs, plain[-1]) for pairs in groups]
+    return effects
+
+
+def normalizer_effects(aucs: Aucs) -> list[dict[str, Any]]:
+    """Each normaliser against none, under the same augmentation."""
+    baselines = {pair: Pair(pair.augmentation, "identity") for pair in aucs}
+    return [
+        _effect(aucs, [pair], baseline)
+        for pair, baseline in baselines.items()
+        if baseline in aucs and baseline != pair
+    ]
+
+
+def _effect(aucs: Aucs, pairs: Sequence[Pair], baseline: Pair) -> dict[str, Any]:
+    change = estimate(np.mean([aucs[pair] for pair in pairs], 0) - aucs[baseline])
+    helps = all(each["low"] > 0 for each in change.values())
+    hurts = all(each["high"] < 0 for each in change.values())
+    return {
+        "pairs": [str(pair) for pair in pairs],
+        "baseline": str(baseline),
+        "verdict": "helps" if helps else "hurts" if hurts else "unclear",
+        **change,
+    }
+
+
+def read_other_tasks(settings: Settings) -> dict[Path, list[float]]:
+    """The mean AUC of each of this study's pairs in each of those."""
+    tasks = {}
+    for folder in settings.other_tasks or ():
+        theirs = load_run(folder, Settings).results["pairs"]
+        names = [str(pair) for pair in settings.chosen_pairs]
+        if missing := [name for name in names if name not in theirs]:
+            raise ValueError(f"the study {folder} lacks the pairs {', '.join(missing)}")
+        tasks[folder] = [theirs[name]["over_repeats"]["value"] for name in names]
+    return tasks
+
+
+def over_tasks(aucs: Aucs, others: Mapping[Path, list[float]]) -> dict[str, Any]:
+    means = np.array([[each.mean() for each in aucs.values()], *others.values()]).T
+    return {
+        "tasks": ["this study", *(folder.name for folder in others)],
+        "pairs": {
+            str(pair): {"auc": row, "rank": rank}
+            for pair, row, rank in zip(aucs, means, global_ranks(means), strict=True)
+        },
+    }

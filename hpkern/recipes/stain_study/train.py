@@ -1,0 +1,139 @@
+"""The stain study: train each pair on some sites, and test it on the others."""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from hpkern.data.patches import ImageStore, Patches
+from hpkern.data.tables import write_csv
+from hpkern.metrics.ranking import global_ranks
+from hpkern.models.backbones import Normalize
+from hpkern.models.patch_classifier import PatchClassifier, timm_classifier
+from hpkern.recipes.classification.settings import Augment
+from hpkern.recipes.classification.task import ClassificationTask
+from hpkern.recipes.runner import Plan, Run, derive_seed, open_run, seeded
+from hpkern.recipes.stain_study import scoring
+from hpkern.recipes.stain_study.normalizing import Normalizers
+from hpkern.recipes.stain_study.settings import Pair, Settings
+from hpkern.recipes.stain_study.sites import Sites
+from hpkern.reports import stain_study as report
+
+_LAST_RATE = 1e-3  # of the first
+_MOST_EXAMPLES, _EXAMPLE_SIZE = 10, 96
+
+
+class PatchTask(ClassificationTask):
+    def __init__(self, settings: Settings, classes: int, augment: Augment = "none") -> None:
+        if model := settings.model:
+            network = timm_classifier(model, classes, settings.patch_size, settings.pretrained)
+            normalize, rate = Normalize.of(model), 1e-3
+        else:
+            network = PatchClassifier(classes, settings.width)
+            normalize, rate = Normalize([0.5] * 3, [0.5] * 3), 1e-2
+        super().__init__(network, normalize, augment)
+        self.rate = settings.learning_rate or rate
+
+    def optimizer(self) -> torch.optim.Optimizer:
+        return torch.optim.Adam(self.network.parameters(), self.rate, fused=True)
+
+    def rate_factor(self, step: int) -> float:
+        return _LAST_RATE ** (step / max(self.steps - 1, 1))
+
+
+def train(settings: Settings, out: Path) -> dict[str, Any]:
+    others = scoring.read_other_tasks(settings)
+    sites = Sites(settings)
+    PatchTask(settings, len(sites.classes))  # a bad --model leaves no folder
+    normalizers = Normalizers(settings, sites)
+    with open_run(settings, out, sites.describe()) as run:
+        data = sites.summary()
+        run.machine.by_writer(
+            lambda: print(report.design(data), *sites.notes, sep="\n", file=sys.stderr)
+        )
+        normalizers.complete(run)
+        effects, trials, examples = {}, {}, []
+        for name in dict.fromkeys(["identity", *normalizers.names]):
+            images, effects[name] = normalizers.apply(name, run.device)
+            examples.append(_examples(sites, images))
+            for pair in settings.chosen_pairs:
+                if pair.normalizer == name:
+                    trials[pair] = [
+                        _trial(run, settings, sites, images, pair, repeat)
+                        for repeat in range(settings.repeats)
+                    ]
+        run.write(report.EXAMPLES, Image.fromarray(np.concatenate(examples)).save)
+        aucs = {
+            pair: np.array([each["auc"] for each in trials[pair]]) for pair in settings.chosen_pairs
+        }
+        _write_aucs(run, sites, aucs)
+        ranks = global_ranks([each.mean(0) for each in aucs.values()])
+        results = {
+            "data": data,
+            "pairs": {
+                str(pair): {
+                    **pair._asdict(),
+                    "auc": aucs[pair],
+                    **scoring.estimate(aucs[pair]),
+                    "rank": rank,
+                    "training_seconds": np.mean([each["seconds"] for each in trials[pair]]),
+                }
+                for pair, rank in zip(aucs, ranks, strict=True)
+            },
+            "augmentation_effects": scoring.augmentation_effects(aucs),
+            "normalizer_effects": scoring.normalizer_effects(aucs),
+            "over_tasks": scoring.over_tasks(aucs, others) if others else None,
+            "normalizers": effects,
+            "example_sites": _example_sites(sites),
+        }
+        return run.finish(results, report.sections)
+
+
+def _trial(
+    run: Run, settings: Settings, sites: Sites, images: ImageStore, pair: Pair, repeat: int
+) -> dict[str, Any]:
+    """Within a repeat, all pairs start from the same weights and see the same patches."""
+    name, seed = f"{pair}/repeat{repeat + 1}", derive_seed(settings.seed, repeat)
+    with seeded(seed):
+        task = PatchTask(settings, len(sites.classes), pair.augmentation)
+    patches, test = (
+        Patches(images, each, settings.patch_size) for each in (sites.train, sites.test)
+    )
+    labels = torch.from_numpy(sites.train[:, 3])
+    plan = Plan(
+        patches, settings.steps, settings.batch_size, seed, weights=1 / labels.bincount()[labels]
+    )
+    training = run.fit(name, task, plan)
+    logits = run.once(
+        f"{name}/test", lambda: torch.stack(run.evaluate(task, test, task.logits, plan.batch_size))
+    )
+    return {
+        "auc": scoring.site_aucs(sites, logits.double().numpy()),
+        "seconds": training["steps"] * training["seconds_per_step"],
+    }
+
+
+def _write_aucs(run: Run, sites: Sites, aucs: scoring.Aucs) -> None:
+    header = ("augmentation", "normalizer", "repeat", "site", "auc")
+    rows = (
+        (*pair, repeat, site, auc)
+        for pair, repeats in aucs.items()
+        for repeat, row in enumerate(repeats.tolist(), 1)
+        for site, auc in zip(sites.test_sites, row, strict=True)
+    )
+    run.write("auc.csv", lambda path: write_csv(path, header, rows))
+
+
+def _example_sites(sites: Sites) -> list[str]:
+    return [sites.train_sites[0], *sites.test_sites][:_MOST_EXAMPLES]
+
+
+def _examples(sites: Sites, images: ImageStore) -> np.ndarray:
+    """Side by side, a corner of each site's first image."""
+    first = [sites.site_of.index(site) for site in _example_sites(sites)]
+    side = min(_EXAMPLE_SIZE, *(min(images.shapes[index]) for index in first))
+    corners = [images.read(index, rows=side)[..., :side] for index in first]
+    return torch.cat(corners, 2).permute(1, 2, 0).numpy()
