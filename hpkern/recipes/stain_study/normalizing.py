@@ -51,7 +51,7 @@ class Normalizers:
             try:
                 if name == "network":
                     with seeded(settings.seed):
-                        self._patches = restoration.TemplatePatches(template)
+                        self.network_patches = restoration.TemplatePatches(template)
                 elif name in _KINDS:
                     self.fitted[name] = _KINDS[name]().fit(template)
                     self.fit_seconds[name] = time.perf_counter() - begin
@@ -65,7 +65,7 @@ class Normalizers:
             with seeded(settings.seed):
                 unet = UNet(settings.network_width)
             plan = Plan(
-                self._patches, settings.network_steps, restoration.BATCH_SIZE, settings.seed
+                self.network_patches, settings.network_steps, restoration.BATCH_SIZE, settings.seed
             )
             training = run.fit("network", Restoring(unet), plan)
             self.fitted["network"] = stain.Network().adopt(unet.cpu())

@@ -153,7 +153,11 @@ def _with_site(record: Record, source: str) -> Record:
     if source.endswith("folder"):
         outer, _, inner = (record.subtype or "").partition("/")
         site, label = (outer, inner) if source == "outer-folder" else (inner, outer)
-        return replace(record, site=site if inner else None, label=label)
+        if label.casefold() == "masks":
+            raise ValueError(
+                f"{record.name} is a mask, not a class; use folders images/SITE/ and masks/SITE/"
+            )
+        return replace(record, site=site if label or record.mask else None, label=label or None)
     by_slide = source == "group" or (not record.site and KATHER_NAME.search(record.path.name))
     return replace(record, site=record.group) if by_slide else record
 
