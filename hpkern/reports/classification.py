@@ -99,7 +99,7 @@ def draw_confusion(axes: Axes, confusion: Sequence[Sequence[int]], classes: Sequ
     axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
     axes.set(xlabel="Predicted", ylabel="True")
     if len(classes) <= _MOST_NAMED_CLASSES:
-        names = [_short(name) for name in classes]
+        names = [shortened(name) for name in classes]
         axes.set_xticks(range(len(names)), names, rotation=40, ha="right", rotation_mode="anchor")
         axes.set_yticks(range(len(names)), names)
         for (row, column), count in np.ndenumerate(counts):
@@ -125,7 +125,7 @@ def draw_roc(axes: Axes, curves: Mapping[str, Sequence[Data]]) -> None:
             (lines[name],) = axes.plot(*points, **style)
     axes.set(xlabel="False positive rate", ylabel="True positive rate", aspect="equal")
     if 0 < len(lines) <= _MOST_CURVES:
-        axes.legend(lines.values(), map(_short, lines), loc="lower right", fontsize="small")
+        axes.legend(lines.values(), map(shortened, lines), loc="lower right", fontsize="small")
 
 
 def map_gallery(entries: Sequence[Data], folder: Path, caption: str = "") -> Gallery:
@@ -151,5 +151,5 @@ def data_section(data: Data) -> Section:
     )
 
 
-def _short(name: str) -> str:
+def shortened(name: str) -> str:
     return name if len(name) <= 28 else f"{name[:27]}…"
