@@ -60,10 +60,10 @@ class Encoder(nn.Module):
         super().__init__()
         self.class_token = _learned_tokens(1, view.width)
         self.positions = _learned_tokens(1 + count, view.width)
-        self.blocks = nn.ModuleList(
-            [Block(view.width, view.heads, _MLP_RATIO, qkv_bias=True) for _ in range(depth - 1)]
+        self.blocks = nn.Sequential(
+            *(Block(view.width, view.heads, _MLP_RATIO, qkv_bias=True) for _ in range(depth - 1))
         )
-        self.blocks.append(ClassTokenBlock(view.width, view.heads))
+        self.blocks.add_module("last", ClassTokenBlock(view.width, view.heads))
         _initialize(self)
         self.cross_view = nn.ModuleDict(
             {str(done): CrossViewAttention(view, finer) for done in CROSS_VIEW_AFTER if finer}
@@ -75,7 +75,7 @@ class Encoder(nn.Module):
         """The tokens after 0, 1 ... `depth` blocks. `finer` is that list for the finer view."""
         class_tokens = self.class_token.expand(len(tokens), -1, -1)
         states = [torch.cat([class_tokens, tokens], 1) + self.positions]
-        for done, block in enumerate(self.blocks[:depth]):
+        for done, block in enumerate(list(self.blocks)[:depth]):
             tokens = states[-1]
             if str(done) in self.cross_view:
                 tokens = self.cross_view[str(done)](tokens, finer[done])

@@ -4,10 +4,12 @@ import torch
 from timm.models import ResNet
 from torch import Tensor, nn
 
+from hpkern.explain.explainer import Explainer
 from hpkern.models.multi_view import MultiViewTransformer, PlainTransformer, linear_head
 from hpkern.ops.cam.function import cam
 
 TAPS = (1, 2, 3)
+_LAST_TOKENS = "transformer.middle.encoder.blocks.last.norm1"
 
 
 class MvtOfml(nn.Module):
@@ -99,10 +101,11 @@ class MvtOfml(nn.Module):
         _, (local,) = self.resnet.forward_intermediates(images, [self.tap - 1], stop_early=True)
         return local, self.transformer.tapped(images, self.tap)
 
-    def fusion_maps(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def fusion_maps(self, images: Tensor, aligned: bool = False) -> tuple[Tensor, Tensor, Tensor]:
         """The fusion head's logits, and each branch's signed maps (N, K, h, w) of all classes.
 
-        The two maps' means add up to the logits less the bias.
+        The two maps' means add up to the logits less the bias. `aligned` resizes the Transformer's
+        maps to the ResNet's.
         """
         local, tokens = self.tapped(images)
         head = self.classifiers["fusion"]
@@ -110,14 +113,21 @@ class MvtOfml(nn.Module):
         return (
             head(_pooled(local, tokens)),
             cam(local, first, relu=False, normalize=False),
-            cam(tokens, second, relu=False, normalize=False),
+            cam(tokens, second, local.shape[2:] if aligned else None, relu=False, normalize=False),
         )
 
+    def maps(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """The prediction's logits, and its signed maps (N, K, h, w) of all classes.
 
-def combined_maps(resnet_maps: Tensor, transformer_maps: Tensor) -> Tensor:
-    """The signed sum of both branches' maps, at the ResNet's resolution."""
-    size = resnet_maps.shape[2:]
-    return resnet_maps + nn.functional.interpolate(transformer_maps, size, mode="bilinear")
+        With a fusion head they are the sum of `fusion_maps`. Otherwise they are Grad-CAM at the
+        ResNet's last stage or, without a ResNet, at the tokens that the last block attends to.
+        """
+        if self.output == "fusion":
+            logits, first, second = self.fusion_maps(images, aligned=True)
+            return logits, first + second
+        layer = "resnet.layer4" if self.resnet is not None else _LAST_TOKENS
+        explanation = Explainer(self, layer)(images, "all")
+        return explanation.logits, explanation.raw
 
 
 def _pooled(*maps: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from timm.models.vision_transformer import Block
 import hpkern
 from hpkern.models.multi_view import ClassTokenBlock, MultiViewTransformer, PlainTransformer, View
 from hpkern.models.mutual_learning import distillation, mutual_losses
-from hpkern.models.mvt_ofml import MvtOfml, combined_maps
+from hpkern.models.mvt_ofml import MvtOfml
 
 PAPER_VIEWS = (View(32, 384, 6), View(16, 512, 8), View(8, 256, 4))
 VIEWS = (View(16, 12, 3), View(8, 16, 2), View(4, 8, 1))
@@ -186,9 +186,16 @@ def test_map_identity(tap, transformer):
     torch.testing.assert_close(logits, model.heads(images)[0]["fusion"])
     unbiased = logits - model.classifiers["fusion"].bias
     torch.testing.assert_close(first.mean((2, 3)) + second.mean((2, 3)), unbiased)
-    combined = combined_maps(first, second)
+    combined = model.maps(images)[1]
     assert combined.shape == first.shape
     torch.testing.assert_close(combined.mean((2, 3)), unbiased)
+
+
+def test_maps_without_a_fusion_head_are_the_last_stage_s():
+    model = tiny(transformer="none", **NEITHER).eval()
+    logits, maps = model.maps(torch.randn(2, 3, 64, 64))
+    assert maps.shape == (2, 3, 2, 2)
+    torch.testing.assert_close(maps.sum((2, 3)), logits - model.classifiers["resnet"].bias)
 
 
 def test_the_prediction_has_no_map_at_the_last_stage():

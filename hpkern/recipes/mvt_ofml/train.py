@@ -1,0 +1,75 @@
+"""Train each variant on one split, test it once, and report them together."""
+
+import itertools
+import math
+from pathlib import Path
+from typing import Any
+
+from hpkern.data.image_sets import ImageSet
+from hpkern.data.mixup import Mixup
+from hpkern.data.splits import Split
+from hpkern.recipes.classification import data
+from hpkern.recipes.classification.outputs import prediction_rows, write_predictions
+from hpkern.recipes.mvt_ofml.network import create_network, create_resnet
+from hpkern.recipes.mvt_ofml.settings import Settings
+from hpkern.recipes.mvt_ofml.task import MutualTask
+from hpkern.recipes.mvt_ofml.testing import assess
+from hpkern.recipes.mvt_ofml.variants import Variant
+from hpkern.recipes.runner import Plan, open_run, seeded
+from hpkern.reports.mvt_ofml import sections
+
+_PAPER_FLAWS = "There is no validation set, so any choice among models rests on test scores."
+
+
+def train(settings: Settings, out: Path) -> dict[str, Any]:
+    variants = settings.variants()
+    images = data.load(settings)
+    honest = settings.protocol == "honest"
+    (split,) = images.hold_outs(settings.test_share, 1, settings.seed, validation=honest)
+    pretrained = settings.pretrained and any(variant.resnet for variant in variants.values())
+    with seeded(settings.seed, 0):
+        resnet = create_resnet(settings.backbone, pretrained)
+    magnifications = [images.records[index].magnification or "" for index in split.test]
+    columns = {"magnification": magnifications} if any(magnifications) else {}
+
+    with open_run(settings, out, images.describe([split])) as run:
+        described = data.announce(run, settings, images, _PAPER_FLAWS)
+        models, rows = {}, []
+        for name, variant in variants.items():
+            with seeded(settings.seed, 1):
+                network = create_network(settings, variant, len(images.classes), resnet)
+            task = MutualTask(network, settings)
+            training = run.fit(name, task, plan(settings, variant, images, split))
+            results, logits = assess(run, name, task, images, split.test)
+            models[name] = {
+                **variant._asdict(),
+                "parameters": sum(weight.numel() for weight in network.parameters()),
+                "steps": training["steps"],
+                "validation_error": training["best_error"],
+                **results,
+            }
+            rows.append(prediction_rows(images, split.test, logits, model=name, **columns))
+        write_predictions(run, itertools.chain(*rows))
+
+        chosen = list(models)[-1]
+        if split.validation:
+            chosen = min(models, key=lambda name: models[name]["validation_error"])
+        sizes = {part: len(indices) for part, indices in split._asdict().items()}
+        results = {"data": described, "split": sizes, "chosen": chosen, "models": models}
+        return run.finish(results, sections)
+
+
+def plan(settings: Settings, variant: Variant, images: ImageSet, split: Split) -> Plan:
+    dataset: Any = images.dataset(split.train)
+    if variant.mixup:
+        fixed = settings.seed if settings.protocol == "paper" else None
+        dataset = Mixup(dataset, len(images.classes), settings.mixup_alpha, fixed)
+    epoch = math.ceil(len(dataset) / settings.batch_size)
+    return Plan(
+        dataset,
+        steps=settings.epochs * epoch,
+        batch_size=settings.batch_size,
+        seed=settings.seed,
+        validation=images.dataset(split.validation) if split.validation else None,
+        validate_every=epoch,
+    )
