@@ -37,7 +37,7 @@ class Reinhard(TableNormalizer):
     """
 
     statistics_shape = (2, 3)
-    measured_pixels = 128 * 128
+    measured_pixels = 96 * 96
 
     def measure(self, levels: Tensor) -> np.ndarray:
         lab = pixels.mix(_to_roots(levels), _LAB, -_TYPICAL_LAB)
