@@ -116,8 +116,8 @@ def _tail_ranks(counts: np.ndarray) -> np.ndarray:
 def _order_statistics(values: Tensor, ranks: np.ndarray) -> np.ndarray:
     """Of (N, C, pixels) values, which it reorders, those of the (N, C, K) ranks."""
     if not values.is_cpu:
-        index = torch.from_numpy(ranks).to(values.device)
-        return values.sort(2).values.gather(2, index).cpu().numpy().astype(np.float64)
+        places = torch.from_numpy(ranks).to(values.device)
+        return values.sort(2).values.gather(2, places).cpu().numpy().astype(np.float64)
     rows, found = values.numpy(), np.empty(ranks.shape)
     for index, rank in np.ndenumerate(ranks):
         row = rows[index[:2]]

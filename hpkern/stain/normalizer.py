@@ -101,7 +101,7 @@ class Normalizer(ImageTransform):
         """A normaliser of whichever kind was saved."""
         state = state_dict.get("_extra_state") if isinstance(state_dict, Mapping) else None
         name = state.get("kind") if isinstance(state, dict) else None
-        kind = getattr(hpkern.stain, name) if name in hpkern.stain.__all__ else None
+        kind = getattr(hpkern.stain, str(name), None)
         if not (isinstance(kind, type) and issubclass(kind, Normalizer)):
             raise ValueError(f"expected a stain normaliser's state_dict, got one of kind {name!r}")
         normalizer = kind()

@@ -18,7 +18,7 @@ TISSUE_LEVEL = 240 * math.exp(-0.15) - 1
 GLASS_LEVEL = 230
 FEWEST_PIXELS = 16
 
-_LEAST_TISSUE_SHARE = 0.005
+_LEAST_TISSUE_SHARE = 0.01
 _GLANCE_STEP = 16
 _CPU_BLOCK_PIXELS = 1 << 17  # so that temporaries stay in the cache; tuned on Zen 5
 _GPU_BLOCK_PIXELS = 1 << 22  # not tuned
