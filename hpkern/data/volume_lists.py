@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -14,7 +15,10 @@ from hpkern.data.volume_folders import from_folder
 _COLUMNS = {
     "image": ("images", "image path", "image file", "img", "volume", "scan", "path", "file"),
     "label": ("labels", "label path", "label file", "seg", "segmentation", "mask", "mask path"),
-    "subject": ("subject id", "patient", "patient id", "participant", "participant id"),
+    "subject": (
+        *("subject id", "subj", "patient", "patient id", "pid", "participant", "participant id"),
+        *("case", "case id", "id"),
+    ),
     "split": ("part", "set"),
 }
 
@@ -23,6 +27,7 @@ def from_table(path: Path) -> VolumeSet:
     rows = tables.read_table(path, _COLUMNS, required=["image"])
     images = [_beside(path, row["image"]) for row in rows]
     cases, problems = [], []
+    spellings: dict[str, str] = {}
     for row, image, name in zip(rows, images, case_names(images), strict=True):
         if row.get("subject") == "":
             problems.append(f"{row.place}: the cell for 'subject' is empty")
@@ -34,6 +39,9 @@ def from_table(path: Path) -> VolumeSet:
             )
         labels = _beside(path, row["label"]) if row.get("label") else None
         subject = row.get("subject") or subject_in(name) or name
+        # Typed two ways, one person could otherwise be both trained and tested on.
+        plain = " ".join(unicodedata.normalize("NFKC", subject).casefold().split())
+        subject = spellings.setdefault(plain, subject)
         cases.append(Case(name, subject, image, labels, part))
     atlases = [case for case in cases if case.part == "atlas"]
     if len(atlases) > 1:

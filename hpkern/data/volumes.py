@@ -56,7 +56,7 @@ def normalize(image: Volume) -> Volume:
     return image.to((values - float(low)).div_(float(high - low)).clamp_(0, 1))
 
 
-def resample(volume: Volume, grid: Grid, fill: float = 0) -> Volume:
+def resample(volume: Volume, grid: Grid, fill: float | None = 0) -> Volume:
     """The volume as seen on another grid, by the rules of `sample`.
 
     Flips, swaps of axes, crops and pads copy values exactly. To undo any chain of grids, resample
@@ -77,13 +77,16 @@ def resample(volume: Volume, grid: Grid, fill: float = 0) -> Volume:
     return Volume(values, grid.affine, grid.header)
 
 
-def sample(values: Tensor, positions: Tensor, fill: float = 0) -> Tensor:
+def sample(values: Tensor, positions: Tensor, fill: float | None = 0) -> Tensor:
     """Read (..., D, H, W) values at (d, h, w, 3) voxel positions, as ITK does.
 
     Floats are blended linearly. Integers take the nearest voxel, with halves rounded up. The
-    outermost voxels reach half a voxel outwards, and beyond them lies `fill`.
+    outermost voxels reach half a voxel outwards, and beyond them lies `fill`. With None they
+    reach without end.
     """
     sizes = positions.new_tensor(values.shape[-3:])
+    if fill is None:
+        positions, fill = positions.clamp(min=0).minimum(sizes - 1), 0
     inside = ((positions >= -0.5) & (positions < sizes - 0.5)).all(-1)
     positions = positions.where(inside[..., None], 0)
     if values.is_floating_point():
@@ -114,7 +117,11 @@ def slabs(
 
 
 def _resample_by_axis(
-    values: Tensor, mapping: np.ndarray, sources: np.ndarray, shape: tuple[int, ...], fill: float
+    values: Tensor,
+    mapping: np.ndarray,
+    sources: np.ndarray,
+    shape: tuple[int, ...],
+    fill: float | None,
 ) -> Tensor:
     """For grids with parallel axes: new axis `a` runs along old axis `sources[a]`."""
     leading = values.ndim - 3
@@ -126,7 +133,7 @@ def _resample_by_axis(
     return values
 
 
-def _resample_axis(values: Tensor, axis: int, positions: np.ndarray, fill: float) -> Tensor:
+def _resample_axis(values: Tensor, axis: int, positions: np.ndarray, fill: float | None) -> Tensor:
     size = values.shape[axis]
     halves = np.round(2 * positions) / 2
     positions = np.where(np.abs(positions - halves) < 1e-4, halves, positions)
@@ -142,4 +149,6 @@ def _resample_axis(values: Tensor, axis: int, positions: np.ndarray, fill: float
         result = take(np.floor(positions)).lerp_(take(np.ceil(positions)), weights)
     else:
         result = take(np.floor(positions + 0.5))
+    if fill is None:
+        return result
     return result.index_fill_(axis, torch.tensor(outside, device=values.device), fill)

@@ -127,7 +127,7 @@ def test_a_table_as_a_spreadsheet_saves_it(tmp_path):
 
 def test_the_faults_of_a_table(tmp_path):
     make(tmp_path, "a.nii", "b.nii", "c.nii")
-    rows = ["image,subject,split", "a.nii,x,train", "b.nii,x,test", "c.nii,,later", "./a.nii,y,"]
+    rows = ["image,subject,split", "a.nii,x,train", "b.nii,X,test", "c.nii,,later", "./a.nii,y,"]
     (tmp_path / "cases.csv").write_text("\n".join(rows))
     with pytest.raises(ValueError) as caught:
         checked(tmp_path / "cases.csv", need_labels=False)

@@ -63,6 +63,15 @@ def test_channels_are_resampled_alike(source, target):
     torch.testing.assert_close(resample(stacked, target).values, expected)
 
 
+@given(grids(), grids())
+def test_without_a_fill_the_border_is_repeated(source, target):
+    volume = noise(source)
+    wide = source.with_shape(np.add(source.shape, 60))
+    padded = Volume(torch.from_numpy(np.pad(volume.values, 30, "edge")), wide.affine)
+    expected = resample(padded, target).values
+    torch.testing.assert_close(resample(volume, target, None).values, expected, rtol=0, atol=1e-4)
+
+
 def test_resampling_never_shares_memory_and_has_a_limit():
     volume = noise(centred((4, 4, 4)))
     assert resample(volume, volume.grid).values.data_ptr() != volume.values.data_ptr()
