@@ -117,7 +117,7 @@ class _Comparison:
             return loss.item(), gradient.double().numpy()
 
         reach = np.tile([1.5 if rigid else 0.4] * 3 + [1.0], 3) * self.is_free
-        options = {"maxfun": _MOST_STEPS, "ftol": 1e-5}
+        options = {"maxfun": _MOST_STEPS, "ftol": 1e-6}
         bounds = optimize.Bounds(-reach, reach)
         best = optimize.minimize(cost, np.zeros(12), jac=True, bounds=bounds, options=options).x
         return (
