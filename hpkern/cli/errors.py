@@ -1,5 +1,6 @@
 """Turning the library's errors into one line on stderr."""
 
+import warnings
 from typing import Any
 
 import typer
@@ -10,6 +11,8 @@ _EXPECTED = (ValueError, TypeError, RuntimeError, OSError, MemoryError, Floating
 
 class ReportingGroup(TyperGroup):
     def invoke(self, ctx: Any) -> Any:
+        # timm and MONAI still use torch.jit, which is nothing that a user can act on.
+        warnings.filterwarnings("ignore", r".*torch\.jit", FutureWarning)
         try:
             return super().invoke(ctx)
         except (typer.Exit, typer.Abort, BrokenPipeError):  # Typer's own to handle

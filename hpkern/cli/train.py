@@ -66,7 +66,7 @@ def _setting_flag(settings: Any, name: str) -> inspect.Parameter:
     types = _leaves(field.annotation)
     default = None if field.is_required() else field.default
     shown = ",".join(map(str, default)) if isinstance(default, tuple) else str(default)
-    option = {
+    option: dict[str, Any] = {
         "help": " ".join((field.description or "").split()),
         "show_default": default is not None and shown,
         "rich_help_panel": "Machine" if name in settings.machine else "Settings",

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import torch
 
+from hpkern import _files
 from hpkern.data.grids import Grid
 from hpkern.data.volume_cases import Case, VolumeSet
 from hpkern.data.volume_files import SUFFIXES, read_labels, read_volume
@@ -212,15 +213,21 @@ class Prepared(Sequence[Item]):
     """`prepare(case)` for each case, on demand. Results are kept until they fill `cache_bytes`.
 
     Items are shared, so do not change them in place. Nothing is evicted: training visits each case
-    once an epoch, so recent ones are no likelier to be needed than others.
+    once an epoch, so recent ones are no likelier to be needed than others. With a `spill` folder,
+    the rest, which must then be plain tuples, lists or dicts of tensors, are kept there and mapped
+    into memory, so that a patch of a large volume costs no more than reading that patch.
     """
 
     def __init__(
-        self, cases: Sequence[Any], prepare: Callable[[Any], Item], cache_bytes: int = CACHE_BYTES
+        self,
+        cases: Sequence[Any],
+        prepare: Callable[[Any], Item],
+        cache_bytes: int = CACHE_BYTES,
+        spill: Path | None = None,
     ) -> None:
         self.cases, self._prepare = cases, prepare
         self._cache: dict[int, Item] = {}
-        self._room = cache_bytes
+        self._room, self._spill = cache_bytes, spill
 
     def __len__(self) -> int:
         return len(self.cases)
@@ -228,10 +235,17 @@ class Prepared(Sequence[Item]):
     def __getitem__(self, index: Any) -> Any:
         if index in self._cache:
             return self._cache[index]
-        item = self._prepare(self.cases[index])
+        case = self.cases[index]
+        spilled = self._spill / f"{index}.pt" if self._spill else None
+        if spilled and spilled.exists():
+            return torch.load(spilled, weights_only=True, mmap=True)
+        item = self._prepare(case)
         if (size := _bytes_in(item)) <= self._room:
             self._cache[index] = item
             self._room -= size
+        elif spilled:
+            with _files.writing(spilled, overwrite=True) as draft:
+                torch.save(item, draft)
         return item
 
 

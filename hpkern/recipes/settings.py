@@ -87,7 +87,7 @@ def _read_yaml(path: Path) -> dict[str, Any]:
         values, root = yaml.safe_load(text), yaml.compose(text, yaml.SafeLoader)
     except yaml.YAMLError as error:
         raise ValueError(f"cannot read {path}: {error}") from error
-    if not isinstance(values, dict):
+    if root is None or not isinstance(values, dict):
         raise ValueError(f"{path} must hold lines of `setting: value`, got {values!r}")
     names = [field(key.value) for key, _ in root.value]
     if twice := sorted({name for name in names if names.count(name) > 1}):

@@ -24,7 +24,7 @@ from PIL import Image
 class Table:
     header: Sequence[str]
     rows: Sequence[Sequence[Any]]
-    """Floats are rounded to three decimals; None and NaN show as n/a."""
+    """Floats get three decimals, an Estimate its interval, and None and NaN show as n/a."""
     caption: str = ""
 
 
@@ -85,6 +85,9 @@ def show(section: Section) -> None:
 
 
 def cell(value: Any) -> str:
+    if isinstance(value, dict):
+        interval = f" ({cell(value['low'])} to {cell(value['high'])})"
+        return cell(value["value"]) + ("" if "n/a" in interval else interval)
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return "n/a"
     return f"{value:.3f}" if isinstance(value, float) else str(value)

@@ -26,7 +26,8 @@ from hpkern.recipes.settings import RecipeSettings
 
 FORMAT = 1
 SETTINGS, SPLITS, RESULTS, REPORT = "settings.json", "splits.json", "results.json", "report.html"
-CHECKPOINT, MODEL, METRICS, LOCK = "last.ckpt", "model.pt", "metrics.json", ".lock"
+CHECKPOINT, MODEL, METRICS = "last.ckpt", "model.pt", "metrics.json"
+LOCK, SCRATCH = ".lock", ".scratch"
 
 _Settings = TypeVar("_Settings", bound=RecipeSettings)
 
@@ -85,6 +86,7 @@ def claim(folder: Path, settings: RecipeSettings, splits: Any) -> None:
     """Start or resume a run in a folder whose lock is held."""
     check_free(folder, settings)
     if (folder / SETTINGS).exists():
+        shutil.rmtree(folder / SCRATCH, ignore_errors=True)
         for draft in list(folder.rglob(f"{_files.DRAFT_PREFIX}*")):
             shutil.rmtree(draft)
     else:

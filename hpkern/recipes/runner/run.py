@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import gc
 import math
 import shutil
 from collections.abc import Callable, Iterable, Iterator
@@ -42,6 +43,8 @@ def open_run(settings: RecipeSettings, out: Path, splits: Any) -> Iterator["Run"
         machine.by_writer(claim)
         yield Run(settings, out, machine)
     finally:
+        if lock.is_locked:
+            shutil.rmtree(out / folder.SCRATCH, ignore_errors=True)
         lock.release()
 
 
@@ -51,6 +54,8 @@ class Run:
     def __init__(self, settings: RecipeSettings, out: Path, machine: Machine) -> None:
         self.settings, self.folder, self.machine = settings, out, machine
         self.device = machine.device
+        self.scratch = out / folder.SCRATCH
+        """For caches. It is removed when the command ends."""
         self._trainings: dict[str, dict[str, Any]] = {}
 
     def fit(self, name: str, task: Task, plan: Plan) -> dict[str, Any]:
@@ -61,6 +66,8 @@ class Run:
         """
         place = self.folder / name
         if not self.machine.by_writer((place / folder.METRICS).exists):
+            if self._trainings:
+                gc.collect()  # Lightning's reference cycles hold the earlier networks
             steps = min(plan.steps, self.settings.max_steps or plan.steps)
             record = training.train(
                 name,
