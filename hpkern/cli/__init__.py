@@ -2,7 +2,18 @@
 
 import typer
 
-from hpkern.cli import bench, bench_cam, bench_pool, bench_stain, check, demo, explain, stain, train
+from hpkern.cli import (
+    bench,
+    bench_cam,
+    bench_pool,
+    bench_stain,
+    check,
+    demo,
+    explain,
+    segment,
+    stain,
+    train,
+)
 from hpkern.cli.errors import ReportingGroup
 
 app = typer.Typer(
@@ -13,6 +24,7 @@ app = typer.Typer(
 )
 app.command()(demo.demo)
 app.command()(check.check)
+app.command()(segment.segment)
 app.command()(explain.explain)
 bench.app.command()(bench_pool.pool)
 bench.app.command()(bench_cam.cam)

@@ -9,7 +9,9 @@ from hpkern.cli.bench import Overwrite
 
 
 def demo(
-    out: Annotated[Path, typer.Option(help="The picture to save.")] = Path("results/demo.png"),
+    out: Annotated[Path, typer.Option(help="The picture; the run goes beside it.")] = Path(
+        "results/demo.png"
+    ),
     steps: Annotated[int, typer.Option(min=1, max=10_000, help="Of each training run.")] = 150,
     overwrite: Overwrite = False,
 ) -> None:

@@ -1,20 +1,18 @@
-import re
+import json
 
 import pytest
-import torch
 from PIL import Image
 
 from hpkern.bench.pool import Problem
 from hpkern.recipes import demo
+from hpkern.recipes.segmentation import data
 from tests.commands import invoke
 
 
-def test_training_never_sees_the_held_out_slab():
-    labels = torch.ones(40, 200, 40, dtype=torch.uint8)
-    image = torch.zeros(labels.shape)
-    image[:, demo.HELD_OUT] = 1
-    patches, _ = demo.training_patches(image, labels, 300).tensors
-    assert patches.shape == (300, 1, 32, 32, 32) and not patches.any()
+def test_no_slice_is_in_two_parts():
+    slabs = [each for part in data._MNI152_SLABS.values() for each in part]
+    slices = [index for slab in slabs for index in range(*slab)]
+    assert len(slices) == len(set(slices))
 
 
 @pytest.mark.parametrize(
@@ -22,12 +20,13 @@ def test_training_never_sees_the_held_out_slab():
 )
 def test_trains_both_networks_and_saves_a_picture(steps, least_dice, tmp_path, monkeypatch):
     monkeypatch.setattr(demo, "TIMED", Problem((1, 2, 8, 8, 8)))
+    (tmp_path / "demo-run1").write_text("someone's file")
     picture = tmp_path / "demo.png"
     result = invoke(f"demo --steps {steps} --out", picture)
     assert result.exit_code == 0, result.stderr
-    for name in ("MaxPool3d", "BPCAPool3d"):
-        scores = re.search(rf"{name} +grey (\S+) +white (\S+)", result.stdout).groups()
-        assert min(map(float, scores)) > least_dice
-    assert "forward + backward" in result.stdout
+    pools = json.loads((tmp_path / "demo-run2/results.json").read_text())["pools"]
+    for name in ("max", "bpca"):
+        assert min(pools[name]["dice_by_label"]) > least_dice
+    assert "Test Dice" in result.stdout and "forward + backward" in result.stdout
     assert Image.open(picture).width > 1000
     assert "--overwrite" in invoke("demo --out", picture).stderr

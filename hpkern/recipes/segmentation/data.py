@@ -1,0 +1,141 @@
+"""The cases of a segmentation run, and the random patches that it trains on."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hpkern.data import volume_sets
+from hpkern.data.volumes import Volume, resample
+from hpkern.models.unet import LEAST_PATCH, PATCH_STEP
+from hpkern.recipes.segmentation.segmenter import Segmenter
+from hpkern.recipes.segmentation.settings import Settings
+
+# Coronal, since left and right mirror each other.
+_MNI152_SLABS = {"train": [(24, 72), (136, 210)], "validation": [(72, 104)], "test": [(104, 136)]}
+_CENTRES_A_CLASS = 2000
+
+
+class Slab(NamedTuple):
+    """A case that is part of the MNI152 brain."""
+
+    name: str
+    image: Volume
+    truth: Volume
+    subject: str = "MNI152"
+
+    def read(self) -> tuple[Volume, Volume]:
+        return self.image, self.truth
+
+
+Case = volume_sets.Case | Slab
+
+
+@dataclass(frozen=True)
+class Data:
+    parts: dict[str, list[Case]]
+    label_names: list[str]
+    """Without the background's."""
+    segmenter: Segmenter
+    note: str = ""
+
+
+def load(settings: Settings) -> Data:
+    """Find, check and split the cases, and choose the spacing and the patch."""
+    if settings.data is None:
+        return _mni152(settings)
+    found = volume_sets.find_volumes(settings.data)
+    shares = settings.validation_share, settings.test_share
+    survey = volume_sets.check_volumes(found, need_labels=True)
+    parts = volume_sets.split_volumes(found, settings.seed, *shares)
+    names = [found.label_names.get(each, f"label {each}") for each in survey.label_ids]
+    return Data({k: list(v) for k, v in parts.items()}, names, _segmenter(settings, survey))
+
+
+def _segmenter(settings: Settings, survey: volume_sets.Survey) -> Segmenter:
+    spacing = (settings.spacing,) * 3 if settings.spacing else survey.spacing
+    steps = np.round(np.median(survey.shapes(spacing), axis=0) / PATCH_STEP)
+    patch = (PATCH_STEP * steps).clip(LEAST_PATCH, settings.patch).astype(int)
+    segmenter = Segmenter(spacing, tuple(patch.tolist()), (0, *survey.label_ids))
+    for grid in survey.grids.values():
+        segmenter.working_grid(grid)  # refuses a volume that is too large, before training
+    return segmenter
+
+
+def _mni152(settings: Settings) -> Data:
+    from hpkern.data import mni152  # nilearn takes a second to import
+
+    brain = mni152.load()
+
+    def slab(start: int, stop: int) -> Slab:
+        image, truth = (Volume(each[20:-20, start:stop, :-28], np.eye(4)) for each in brain)
+        return Slab(f"coronal slices {start} to {stop - 1}", image, truth)
+
+    slabs = {part: [slab(*each) for each in ranges] for part, ranges in _MNI152_SLABS.items()}
+    grids = {each.name: each.image.grid for part in slabs.values() for each in part}
+    segmenter = _segmenter(settings, volume_sets.Survey(grids, (1, 2)))
+    note = (
+        "Without --data, the cases are slabs of one average brain, labelled by its own tissue "
+        f"maps. This shows that the recipe works, and cannot rank the pools. {mni152.CREDIT}."
+    )
+    return Data({k: list(v) for k, v in slabs.items()}, list(mni152.CLASSES[1:]), segmenter, note)
+
+
+class Patches:
+    """Item i is a random patch of case i. Half hold a labelled voxel, of a class drawn evenly."""
+
+    def __init__(
+        self, cases: Sequence[Case], segmenter: Segmenter, settings: Settings, scratch: Path
+    ) -> None:
+        self.segmenter, self.settings = segmenter, settings
+        self.prepared = volume_sets.Prepared(cases, self._prepare, spill=scratch)
+
+    def __len__(self) -> int:
+        return len(self.prepared)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
+        image, classes, centres = self.prepared[index]
+        patch = torch.tensor(self.segmenter.patch)
+        room = torch.tensor(image.shape) - patch
+        low, high = torch.zeros_like(room), room
+        if centres and _chance(0.5):
+            centre = _pick(_pick(centres))
+            low, high = (
+                (centre - 3 * patch // 4).clamp(low, room),
+                (centre - patch // 4).clamp(low, room),
+            )
+        corner = low + (torch.rand(3) * (high - low + 1)).long()
+        box = (None, *map(slice, corner.tolist(), (corner + patch).tolist()))
+        image, classes = image[box], classes[box]
+        if self.settings.mirror and _chance(0.5):
+            image, classes = image.flip(1), classes.flip(1)
+        if self.settings.augment:
+            gain, gamma = torch.empty(2).uniform_(-0.15, 0.15).exp()
+            image = gain * image**gamma
+        return image, classes
+
+    def _prepare(self, case: Case) -> tuple[Tensor, Tensor, list[Tensor]]:
+        """The image, each voxel's class, and some voxels of each class that is present."""
+        image, truth = case.read()
+        assert truth is not None
+        prepared = self.segmenter.prepare(image)
+        ids = resample(truth, prepared.grid).values.int().contiguous()
+        known = torch.tensor(self.segmenter.label_ids, dtype=torch.int32)
+        classes = torch.searchsorted(known, ids, out_int32=True).byte()
+        voxels = ((classes == each).nonzero() for each in range(1, len(known)))
+        centres = [
+            each[:: len(each) // _CENTRES_A_CLASS + 1].clone() for each in voxels if len(each)
+        ]
+        return prepared.values.contiguous(), classes, centres
+
+
+def _chance(probability: float) -> bool:
+    return bool(torch.rand(()) < probability)
+
+
+def _pick(items: Sequence[Tensor] | Tensor) -> Tensor:
+    return items[int(torch.randint(len(items), ()))]

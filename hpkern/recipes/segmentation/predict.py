@@ -1,0 +1,34 @@
+"""`hpkern segment`."""
+
+from pathlib import Path
+
+import torch
+
+from hpkern.data.volumes import Volume
+from hpkern.models.unet import unet
+from hpkern.recipes.runner import load_run
+from hpkern.recipes.segmentation.segmenter import Segmenter
+from hpkern.recipes.segmentation.settings import Settings
+
+
+class TrainedUNet:
+    """A finished run's network: `model`, such as "bpca/seed0", or else the best on validation."""
+
+    def __init__(self, run: Path, model: str | None = None) -> None:
+        saved = load_run(run, Settings)
+        trainings = saved.results["trainings"]
+        named = [each for each in trainings if model in (None, each["pool"], each["name"])]
+        if not named:
+            names = ", ".join(each["name"] for each in trainings)
+            raise ValueError(f"the run {run} has the models {names}, got {model!r}")
+        training = max(named, key=lambda each: each["validation_dice"])
+        self.name: str = training["name"]
+        self.segmenter = Segmenter(**saved.results["segmenter"])
+        classes = len(self.segmenter.label_ids)
+        self.network = unet(classes, saved.settings.width, saved.settings.norm, training["pool"])
+        self.network.load_state_dict(saved.weights(self.name))
+        self.network.eval().to("cuda" if torch.cuda.is_available() else "cpu")
+
+    def __call__(self, image: Volume) -> Volume:
+        """Labels with the training data's ids, in the image's own grid."""
+        return self.segmenter.segment(self.network, image)

@@ -1,0 +1,49 @@
+"""How a volume becomes the network's input, and its output a label map in the volume's grid."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from hpkern.data.volumes import Grid, Volume, normalize, resample
+from hpkern.models.unet import class_scores
+
+MOST_SCORES = 2**32  # classes × voxels, which sliding windows hold at once in float32
+
+
+@dataclass(frozen=True)
+class Segmenter:
+    """What training fixed about the data. It is saved with the results."""
+
+    spacing: tuple[float, ...]
+    patch: tuple[int, ...]
+    label_ids: tuple[int, ...]
+    """Of each class, starting with the background's 0."""
+
+    def working_grid(self, grid: Grid) -> Grid:
+        """Canonical axes at the training spacing, padded to hold a patch."""
+        spaced = grid.canonical().with_spacing(self.spacing)
+        if len(self.label_ids) * math.prod(spaced.shape) > MOST_SCORES:
+            raise ValueError(
+                f"{len(self.label_ids)} classes on {spaced} pass the limit of {MOST_SCORES:,} "
+                "scores; check the voxel size in the header, or train with a larger --spacing"
+            )
+        return spaced.with_shape(tuple(map(max, spaced.shape, self.patch)))
+
+    def prepare(self, image: Volume) -> Volume:
+        grid = self.working_grid(image.grid)
+        return resample(normalize(image), grid)
+
+    @torch.no_grad()
+    def segment(self, network: nn.Module, image: Volume) -> Volume:
+        """Scores rather than labels are resampled, which keeps boundaries smooth."""
+        prepared = self.prepare(image)
+        best = torch.full(image.grid.shape, -math.inf)
+        labels = torch.zeros(image.grid.shape, dtype=torch.int32)
+        all_scores = class_scores(network, prepared.values, self.patch)
+        for label, scores in zip(self.label_ids, all_scores, strict=True):
+            scores = resample(prepared.to(scores), image.grid).values
+            labels.masked_fill_(scores > best, label)
+            torch.maximum(best, scores, out=best)
+        return image.to(labels)

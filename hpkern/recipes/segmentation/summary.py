@@ -1,0 +1,43 @@
+"""From the scores of each training, case and label to a comparison of the pools."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hpkern.metrics.intervals import bootstrap_mean, t_interval
+
+
+def compare_pools(trainings: list[dict[str, Any]], subjects: Sequence[str]) -> dict[str, Any]:
+    """A case's Dice is the mean over its labels; a label that both maps lack (NaN) is skipped."""
+    pools = {}
+    baseline = _stack(trainings, trainings[0]["pool"], "dice").nanmean(2)
+    for pool in dict.fromkeys(each["pool"] for each in trainings):
+        dice = _stack(trainings, pool, "dice")  # seed, case, label
+        by_case = dice.nanmean(2)
+        pools[pool] = {
+            "dice": _over_subjects(by_case, subjects),
+            "dice_over_seeds": t_interval(by_case.nanmean(1)),
+            "gain": _over_subjects(by_case - baseline, subjects),
+            "gain_over_seeds": t_interval((by_case - baseline).nanmean(1)),
+            "dice_by_label": dice.nanmean((0, 1)).tolist(),
+            "dice_by_case": by_case.nanmean(0).tolist(),
+            "hd95": _stack(trainings, pool, "hd95").nanmedian().item(),
+            "seconds_per_step": _stack(trainings, pool, "seconds_per_step").median().item(),
+        }
+    return pools
+
+
+def _stack(trainings: list[dict[str, Any]], pool: str, key: str) -> Tensor:
+    values = [each[key] for each in trainings if each["pool"] == pool]
+    return torch.tensor(values, dtype=torch.float64)
+
+
+def _over_subjects(scores: Tensor, subjects: Sequence[str]) -> Any:
+    by_case = scores.nanmean(0).numpy()
+    scored = ~np.isnan(by_case)
+    if not scored.any():
+        return t_interval(by_case)
+    return bootstrap_mean(by_case[scored], np.array(subjects)[scored])

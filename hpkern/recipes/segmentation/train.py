@@ -1,0 +1,137 @@
+"""`hpkern train segmentation`."""
+
+import dataclasses
+import functools
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from monai.losses import DiceCELoss
+from torch import Tensor
+
+from hpkern.data.tables import write_csv
+from hpkern.data.volumes import Volume, normalize, resample
+from hpkern.metrics import overlap
+from hpkern.models.unet import unet
+from hpkern.recipes.runner import Plan, Run, Task, open_run, seeded
+from hpkern.recipes.segmentation import data as cases
+from hpkern.recipes.segmentation.settings import Settings
+from hpkern.recipes.segmentation.summary import compare_pools
+from hpkern.reports import segmentation as report
+
+_PICTURED_CASES = 4
+_WARM_UP = 0.05  # of the steps
+
+
+class Segmentation(Task):
+    """Validation and test batches hold the indices of cases, which are labelled whole."""
+
+    def __init__(self, settings: Settings, data: cases.Data, pool: str) -> None:
+        super().__init__(unet(len(data.segmenter.label_ids), settings.width, settings.norm, pool))
+        self.settings, self.data, self.label_ids = settings, data, data.segmenter.label_ids[1:]
+        self.loss = DiceCELoss(to_onehot_y=True, softmax=True)
+
+    def training_step(self, batch: list[Tensor]) -> Tensor:
+        return self.loss(self.network(batch[0]).float(), batch[1])
+
+    def optimizer(self) -> torch.optim.Optimizer:
+        return torch.optim.Adam(self.parameters(), self.settings.learning_rate, fused=True)
+
+    def rate_factor(self, step: int) -> float:
+        warm_up = min(1, (step + 1) / (_WARM_UP * self.steps))
+        return warm_up * (1 + math.cos(math.pi * step / self.steps)) / 2
+
+    def validation_cases(self, batch: Tensor) -> list[dict[str, float]]:
+        _, truth, found = self._segment(self.data.parts["validation"][int(batch)])
+        dice = torch.tensor(overlap.dice(found.values, truth.values, self.label_ids))
+        return [{"error": 1 - dice.nanmean().nan_to_num(1).item()}]  # NaN: rightly left empty
+
+    def test_cases(self, batch: Tensor) -> list[dict[str, Any]]:
+        image, truth, found = self._segment(self.data.parts["test"][int(batch)])
+        maps = found.values, truth.values, self.label_ids
+        scores = {"dice": overlap.dice(*maps), "hd95": overlap.hd95(*maps, truth.grid.spacing)}
+        pictured = int(batch) < _PICTURED_CASES
+        return [{**scores, "slices": _slices(image, truth, found) if pictured else None}]
+
+    def _segment(self, case: cases.Case) -> tuple[Volume, Volume, Volume]:
+        image, truth = case.read()
+        assert truth is not None
+        return image, truth, self.data.segmenter.segment(self.network, image)
+
+
+def train(settings: Settings, out: Path) -> dict[str, Any]:
+    data = cases.load(settings)
+    splits = {
+        part: [{"case": case.name, "subject": case.subject} for case in members]
+        for part, members in data.parts.items()
+    }
+    with open_run(settings, out, splits) as run:
+        patches = cases.Patches(data.parts["train"], data.segmenter, settings, run.scratch)
+        seeds = range(settings.seed, settings.seed + settings.repeats)
+        arm = functools.partial(_train_and_test, run, settings, data, patches)
+        trainings = [arm(pool, seed) for seed in seeds for pool in settings.pool]
+        results = {
+            "note": data.note,
+            "segmenter": dataclasses.asdict(data.segmenter),
+            "labels": data.label_names,
+            "cases": {part: len(members) for part, members in splits.items()},
+            "test": splits["test"],
+            "pools": compare_pools(trainings, [case["subject"] for case in splits["test"]]),
+            "trainings": trainings,
+        }
+        run.write("scores.csv", lambda path: _write_scores(path, results))
+        return run.finish(results, report.sections)
+
+
+def _train_and_test(
+    run: Run, settings: Settings, data: cases.Data, patches: cases.Patches, pool: str, seed: int
+) -> dict[str, Any]:
+    name = f"{pool}/seed{seed}"
+    with seeded(seed):
+        task = Segmentation(settings, data, pool)
+    plan = Plan(
+        patches,
+        settings.steps,
+        settings.batch_size,
+        seed,
+        validation=range(len(data.parts["validation"])),
+        validate_every=math.ceil(settings.steps / settings.validations),
+        validation_batch_size=1,
+    )
+    record = run.fit(name, task, plan)
+    indices = range(len(data.parts["test"]))
+    tested = run.once(f"{name}/test", lambda: run.evaluate(task, indices, task.test_cases))
+    return {
+        "name": name,
+        "pool": pool,
+        "validation_dice": 1 - record["best_error"],
+        "seconds_per_step": record["seconds_per_step"],
+        "dice": [case["dice"] for case in tested],
+        "hd95": [case["hd95"] for case in tested],
+    }
+
+
+def _slices(image: Volume, truth: Volume, found: Volume) -> dict[str, Any]:
+    """Across the volume's thinnest side, where there is most to find, upright."""
+    grid = image.grid.canonical()
+    volumes = {"image": normalize(image), "truth": truth, "found": found}
+    values = {name: resample(volume, grid).values for name, volume in volumes.items()}
+    axis = int(np.multiply(grid.shape, grid.spacing).argmin())
+    index = int((values["truth"] > 0).movedim(axis, 0).sum((1, 2)).argmax())
+    across, up = np.delete(grid.spacing, axis).tolist()
+    planes = {name: each.select(axis, index).T.flip(0) for name, each in values.items()}
+    return {**planes, "aspect": up / across}
+
+
+def _write_scores(path: Path, results: dict[str, Any]) -> None:
+    rows = (
+        (training["name"], case["case"], case["subject"], *scores)
+        for training in results["trainings"]
+        for case, dice, hd95 in zip(
+            results["test"], training["dice"], training["hd95"], strict=True
+        )
+        for scores in zip(results["labels"], dice, hd95, strict=True)
+    )
+    write_csv(path, ("training", "case", "subject", "label", "dice", "hd95_mm"), rows)
