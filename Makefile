@@ -1,7 +1,8 @@
 # make demo        train a U-Net on a brain, with max pooling and with BPCA
 # make test        the tests that CI runs; ARGS goes to pytest
 # make test-full   the same, and the slow sweeps
-# make lint        ruff, mypy and clang-format
+# make lint        ruff, mypy, import-linter and clang-format
+# make docs        the manual as a site, in build/site
 # make gpu-check   GPU tests, compute-sanitizer and benchmarks; offline, with the Python on the PATH
 
 PYTHON ?= python3
@@ -13,7 +14,7 @@ NATIVE := $(wildcard csrc/*/* tests/emulator/*.h tests/emulator/*.cpp)
 # Each worker's PyTorch keeps its threads, which must sleep rather than spin while others work.
 PYTEST = $(IN_VENV) OMP_WAIT_POLICY=passive python -m pytest -n auto --maxprocesses 8
 
-.PHONY: demo test test-full lint install gpu-check
+.PHONY: demo test test-full lint docs install gpu-check
 
 demo: $(VENV)/installed-recipes
 	$(IN_VENV) hpkern demo --overwrite $(ARGS)
@@ -28,7 +29,11 @@ lint: install
 	$(IN_VENV) ruff format --check .
 	$(IN_VENV) ruff check .
 	$(IN_VENV) mypy hpkern
+	$(IN_VENV) lint-imports
 	$(IN_VENV) clang-format --dry-run --Werror $(NATIVE)
+
+docs: install
+	$(IN_VENV) mkdocs build
 
 install: $(VENV)/installed-recipes,dev
 
