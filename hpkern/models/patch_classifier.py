@@ -41,7 +41,7 @@ class PatchClassifier(nn.Module):
             nn.LeakyReLU(_SLOPE, inplace=True),
             nn.Linear(channels, classes),
         )
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.to(memory_format=torch.channels_last)
 
     def forward(self, patches: Tensor) -> Tensor:
         return self.head(self.features(patches))

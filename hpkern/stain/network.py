@@ -70,13 +70,13 @@ class Network(Normalizer):
                 out[group, :, *target] = levels
         return out
 
-    def _repaint(self, window: Tensor, kept: tuple[slice, ...]) -> Tensor:
+    def _repaint(self, window: Tensor, kept: tuple[slice, slice]) -> Tensor:
         assert self.unet is not None
         levels = pixels.to_levels(window).view(window.shape)
-        inside = levels[..., *kept]
+        inside = levels[:, :, *kept]
         if inside[:, 1].amin() >= pixels.GLASS_LEVEL:
             return inside
-        painted = self.unet(levels.div(127.5).sub_(1))[..., *kept].contiguous()
+        painted = self.unet(levels.div(127.5).sub_(1))[:, :, *kept].contiguous()
         return pixels.spare_glass(inside, painted.add_(1).mul_(127.5))
 
     def get_extra_state(self) -> dict[str, Any]:

@@ -37,7 +37,7 @@ class UNet(nn.Module):
         )
         self.after = nn.ModuleList(nn.Sequential(*_activation(n)) for n in channels[-2:0:-1])
         self.after.append(nn.Tanh())
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.to(memory_format=torch.channels_last)
 
     def forward(self, x: Tensor) -> Tensor:
         x = x.contiguous(memory_format=torch.channels_last)
