@@ -15,7 +15,6 @@ from hpkern.reports.page import Block, Plot, Section, Table
 EXAMPLES = "examples.png"
 
 _SITES_IN_A_TABLE = 8
-_MOST_NAMED_SITES = 40
 _RANKS = ("Global rank", "Average rank", "Worst rank")
 _EFFECTS = (
     "Changes in the mean AUC, with 95% t intervals over the repeats and over the test sites. A "
@@ -158,12 +157,13 @@ def _colours(results: Data) -> Plot:
     figure = Figure(figsize=(10.5, 3.5 * rows), layout="constrained")
     grid = figure.subplots(rows, columns, sharex=True, sharey=True, squeeze=False).ravel()
     for axes, (name, each) in zip(grid, normalizers.items(), strict=False):
+        most_named = 40 if name == "identity" else 10  # normalising crowds the sites together
         for site, (red, green, blue) in each["colours"].items():
             place = (red - blue, (red + green + blue) / 3)
             marker, size, order = ("*", 300, 3) if site in trained else ("o", 90, 2)
             colour = np.clip([red, green, blue], 0, 255) / 255
             axes.scatter(*place, size, [colour], marker=marker, edgecolors="black", zorder=order)
-            if len(each["colours"]) <= _MOST_NAMED_SITES:
+            if len(each["colours"]) <= most_named:
                 axes.annotate(site[:16], place, (6, 3), textcoords="offset points", fontsize=7)
         axes.set_title(f"{_stage(name)}: spread {each['spread']:.1f}", fontsize=10)
         axes.tick_params(labelbottom=True)

@@ -1,6 +1,7 @@
 """The network normaliser of Tellez et al. 2019: a U-Net that has learnt to undo colour jitter."""
 
 import itertools
+import numbers
 from collections.abc import Iterator
 from typing import Any, Self
 
@@ -12,7 +13,7 @@ from hpkern.stain import pixels, restoration
 from hpkern.stain.normalizer import Normalizer
 from hpkern.stain.unet import REACH, STRIDE, UNet
 
-MOST_WIDTH = 128
+_MOST_WIDTH, _MOST_STEPS = 128, 10**9
 _TILE = 24 * STRIDE  # on Zen 5, within a tenth of the speed of larger ones
 
 
@@ -30,7 +31,7 @@ class Network(Normalizer):
 
     def __init__(self, width: int = 8, steps: int = 1000) -> None:
         super().__init__()
-        self.width, self.steps = _count(width, "width", MOST_WIDTH), _count(steps, "steps", 10**9)
+        self.width, self.steps = _checked(width, steps)
         self.unet: UNet | None = None
         self.register_load_state_dict_post_hook(_require_finite_weights)
 
@@ -80,11 +81,13 @@ class Network(Normalizer):
         return pixels.spare_glass(inside, painted.add_(1).mul_(127.5))
 
     def get_extra_state(self) -> dict[str, Any]:
-        return super().get_extra_state() | {"width": self.width, "fitted": self.is_fitted}
+        own = {"width": self.width, "steps": self.steps, "fitted": self.is_fitted}
+        return super().get_extra_state() | own
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
         super().set_extra_state(state)
-        self.width, self.unet = _count(state.get("width"), "width", MOST_WIDTH), None
+        self.width, self.steps = _checked(state.get("width"), state.get("steps"))
+        self.unet = None
         if state.get("fitted"):
             self.adopt(UNet(self.width))
 
@@ -112,10 +115,11 @@ def _require_finite_weights(network: Network, _: Any) -> None:
                 raise ValueError(f"expected finite weights, but {name} holds NaN or infinity")
 
 
-def _count(value: Any, name: str, most: int) -> int:
-    if not (isinstance(value, int) and 1 <= value <= most):
-        raise ValueError(
-            f"{name} must be a whole number from 1 to {most}, got {value!r:.60}; "
-            "a template goes to fit()"
-        )
-    return value
+def _checked(width: Any, steps: Any) -> tuple[int, int]:
+    for name, value, most in ("width", width, _MOST_WIDTH), ("steps", steps, _MOST_STEPS):
+        if not (isinstance(value, numbers.Integral) and 1 <= int(value) <= most):
+            raise ValueError(
+                f"{name} must be a whole number from 1 to {most}, got {value!r:.60}; "
+                "a template goes to fit()"
+            )
+    return int(width), int(steps)

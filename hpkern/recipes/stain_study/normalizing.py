@@ -68,7 +68,7 @@ class Normalizers:
                 self.network_patches, settings.network_steps, restoration.BATCH_SIZE, settings.seed
             )
             training = run.fit("network", Restoring(unet), plan)
-            self.fitted["network"] = stain.Network().adopt(unet.cpu())
+            self.fitted["network"] = stain.Network(steps=training["steps"]).adopt(unet.cpu())
             self.fit_seconds["network"] = training["steps"] * training["seconds_per_step"]
         for name, normalizer in self.fitted.items():
             run.write(

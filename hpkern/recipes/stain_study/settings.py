@@ -63,7 +63,6 @@ class Settings(RecipeSettings):
             "patch_size": 32,
             "width": 8,
             "test_patches": 64,
-            "network_steps": 300,
         },
         "paper": {
             "augmentations": get_args(Augment)[1:],
