@@ -11,13 +11,12 @@ from torch import Tensor
 def dice(predicted: Tensor, true: Tensor, labels: Sequence[int]) -> list[float]:
     """2|A ∩ B| / (|A| + |B|) for each label, or NaN where neither map has it.
 
-    The maps hold non-negative integers and have one shape.
+    The maps hold integers and have one shape.
     """
     _require_one_shape(predicted, true)
-    predicted, true = predicted.flatten().long(), true.flatten().long()
+    predicted, true = predicted.flatten(), true.flatten()
     in_predicted, in_true, in_both = (
-        torch.bincount(values, minlength=max(labels, default=0) + 1)[list(labels)].double()
-        for values in (predicted, true, true[predicted == true])
+        _counts(values, labels) for values in (predicted, true, true[predicted == true])
     )
     return (2 * in_both / (in_predicted + in_true)).tolist()
 
@@ -33,6 +32,16 @@ def hd95(
     _require_one_shape(predicted, true)
     masks = ((predicted == label, true == label) for label in labels)
     return [_hd95(first, second, [float(step) for step in spacing]) for first, second in masks]
+
+
+def _counts(values: Tensor, labels: Sequence[int]) -> Tensor:
+    if values.dtype == torch.uint8:
+        counts = dict(enumerate(values.bincount().tolist()))
+    else:  # ids can be too sparse for a bin each
+        counts = dict(
+            zip(*(each.tolist() for each in values.unique(return_counts=True)), strict=True)
+        )
+    return torch.tensor([counts.get(label, 0) for label in labels], dtype=torch.float64)
 
 
 def _hd95(first: Tensor, second: Tensor, spacing: list[float]) -> float:

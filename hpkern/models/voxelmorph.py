@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hpkern.models import convolutions
-from hpkern.models.warping import integrate
+from hpkern.models.warping import integrate, warp
 from hpkern.nn.pooling import BPCAPool3d, BPCAUnpool3d
 from hpkern.ops.bpca.function import Basis
 
@@ -34,21 +34,26 @@ class VoxelMorph(nn.Module):
         width: Channels of the U-Net. The last two blocks have half as many.
         half_resolution: Stop the decoder one level early, and enlarge the field trilinearly.
         squarings: If positive, the U-Net gives a velocity, which is integrated in so many steps.
+        standardize: Z-score each image, and start from He's weights, which keep the variance.
+            With PyTorch's the images fade layer by layer, and learning is slow to begin.
     """
 
     def __init__(
         self,
         variant: str = "bpca",
         width: int = 32,
+        *,
         half_resolution: bool = False,
         squarings: int = 0,
+        standardize: bool = False,
     ) -> None:
         super().__init__()
         if variant not in VARIANTS:
             raise ValueError(f"the variant must be one of {tuple(VARIANTS)}, got {variant!r}")
         if width < 2:
             raise ValueError(f"the width must be at least 2, got {width}")
-        self.variant, self.half_resolution, self.squarings = variant, half_resolution, squarings
+        self.half_resolution, self.squarings = half_resolution, squarings
+        self.standardize = standardize
         strided = variant == "strided"
         last_skip = 0 if half_resolution else 2 if strided else width
         self.encoder = nn.ModuleList(
@@ -66,9 +71,21 @@ class VoxelMorph(nn.Module):
         self.head = nn.Conv3d(width // 2, 3, 3, padding=1)
         nn.init.normal_(self.head.weight, std=1e-5)
         self.head.bias = nn.Parameter(torch.zeros(3))
+        for layer in self.hidden_layers() * standardize:
+            nn.init.kaiming_normal_(layer.weight, SLOPE)
+            layer.bias = nn.Parameter(torch.zeros(layer.out_channels))
 
-    def forward(self, moving: Tensor, fixed: Tensor) -> Tensor:
-        return self.displacement(self.velocity(moving, fixed), fixed.shape[2:])
+    def hidden_layers(self) -> list[nn.Conv3d]:
+        layers = (each for each in self.modules() if isinstance(each, nn.Conv3d))
+        return [layer for layer in layers if layer is not self.head]
+
+    def forward(self, moving: Tensor, fixed: Tensor, passes: int = 1) -> Tensor:
+        """Each pass after the first registers the warped image, and the fields are composed."""
+        field = self.displacement(self.velocity(moving, fixed), fixed.shape[2:])
+        for _ in range(passes - 1):
+            rest = self(warp(moving, field, "border"), fixed)
+            field = rest + warp(field, rest, "border")
+        return field
 
     def velocity(self, moving: Tensor, fixed: Tensor) -> Tensor:
         """The U-Net's own output, which is what to regularise, in voxels of its own grid."""
@@ -77,7 +94,8 @@ class VoxelMorph(nn.Module):
                 "expected two images of one shape (N, 1, D, H, W), "
                 f"got {tuple(moving.shape)} and {tuple(fixed.shape)}"
             )
-        x, levels = self._encode(torch.stack([moving[:, 0], fixed[:, 0]], -1).movedim(-1, 1))
+        images = [_z_scored(each) if self.standardize else each for each in (moving, fixed)]
+        x, levels = self._encode(torch.stack([each[:, 0] for each in images], -1).movedim(-1, 1))
         x = _block(self.decoder[0], x)
         for layer in self.decoder[1:]:
             x = self._join(layer, x, *levels.pop()) if levels else _block(layer, x)
@@ -125,6 +143,11 @@ def _pool(kind: str) -> nn.Module:
     if kind == "bpca":
         return BPCAPool3d(2, return_basis=True)
     return nn.MaxPool3d(2) if kind == "max" else nn.AvgPool3d(2)
+
+
+def _z_scored(images: Tensor) -> Tensor:
+    deviation, mean = torch.std_mean(images, (2, 3, 4), correction=0, keepdim=True)
+    return (images - mean) / (deviation + 1e-6)
 
 
 def _block(layer: nn.Module, x: Tensor) -> Tensor:

@@ -35,6 +35,8 @@ class Plan:
     collate: Collate | None = None
     weights: Sequence[float] | Tensor | None = None
     """Draw items with replacement, in proportion to these, instead of shuffling."""
+    shuffle: bool = True
+    """False keeps the order of a dataset that has one of its own."""
 
 
 @dataclass(frozen=True)
@@ -107,6 +109,8 @@ class Batches:
     def _order(self, epoch: int) -> list[int]:
         generator = torch.Generator().manual_seed(derive_seed(self.plan.seed, epoch))
         count = len(self.plan.dataset)
+        if not self.plan.shuffle:
+            return list(range(count))
         if self.plan.weights is None:
             return torch.randperm(count, generator=generator).tolist()
         weights = torch.as_tensor(self.plan.weights, dtype=torch.float64)

@@ -1,0 +1,1 @@
+"""VoxelMorph registration, with max, average or block-PCA pooling."""

@@ -1,0 +1,129 @@
+"""The cases of a registration run: found, checked, split, and placed for the network."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hpkern.data import volume_sets
+from hpkern.data.volumes import Grid, Volume
+from hpkern.recipes.registration.placement import Placement
+from hpkern.recipes.registration.settings import Settings
+
+_BOX_STEP = 16  # a box of such multiples halves evenly at every level
+
+
+class Case(Protocol):
+    @property
+    def name(self) -> str: ...
+    @property
+    def subject(self) -> str: ...
+    def read(self) -> tuple[Volume, Volume | None]: ...
+
+
+@dataclass(frozen=True)
+class Data:
+    parts: Mapping[str, Sequence[Case]]
+    atlas: Case | None
+    """The moving image of every pair, or None for pairs of subjects. It is in no part."""
+    prescribed: Sequence[tuple[Case, Case]]
+    """The data set's own (moving, fixed) pairs."""
+    grids: Mapping[str, Grid]
+    labels: Mapping[int, str]
+    """The scored ids in order, with their names. Empty if pairs have no labels."""
+    placement: Placement
+    note: str = ""
+
+    def read(self, case: Case, shape: Sequence[int]) -> tuple[Tensor, Tensor]:
+        """The placed image and classes, (1, D, H, W). Class n is the nth label, and 0 is none."""
+        image, labels = case.read()
+        placed = self.placement.place(image, shape).values[None]
+        if labels is None or not self.labels:
+            return placed, torch.zeros_like(placed, dtype=torch.uint8)
+        ids = self.placement.place(labels, shape).values[None].int()
+        known = torch.tensor([0, *self.labels], dtype=torch.int32)
+        classes = torch.searchsorted(known, ids, out_int32=True).clamp_(max=len(self.labels))
+        return placed, classes.masked_fill_(known[classes] != ids, 0).byte()
+
+
+def load(settings: Settings) -> Data:
+    if settings.data is None:
+        return _synthetic(settings)
+    found = volume_sets.find_volumes(settings.data)
+    survey = volume_sets.check_volumes(found, need_labels=settings.label_weight > 0)
+    atlas, parts = _split(found, settings)
+    ids = () if atlas and atlas.labels is None else survey.label_ids
+    if atlas and not ids and settings.label_weight:
+        raise ValueError(f"the label loss needs labels, and the atlas {atlas.image} has none")
+    labels = _scored({each: found.label_names.get(each, f"label {each}") for each in ids}, settings)
+    spacing = (settings.spacing,) * 3 if settings.spacing else survey.spacing
+    median = np.median(survey.shapes(spacing), axis=0)
+    box = np.where(median < _BOX_STEP, median, _BOX_STEP * np.floor(median / _BOX_STEP + 0.5))
+    placement = _placement(settings, spacing, tuple(box.astype(int).tolist()))
+    placement.shape_for(*survey.grids.values())  # refuses a volume that is too large
+    return Data(parts, atlas, found.pairs, survey.grids, labels, placement)
+
+
+def _split(
+    found: volume_sets.VolumeSet, settings: Settings
+) -> tuple[volume_sets.Case | None, dict[str, list[volume_sets.Case]]]:
+    """The atlas, and the parts without its subject."""
+    atlas = None if settings.pairs == "subject" else found.atlas
+    if settings.atlas is not None:
+        named = {case.name: case for case in [*found.cases, *filter(None, [found.atlas])]}
+        if settings.atlas not in named:
+            raise ValueError(
+                f"the atlas must name a case, such as {found.cases[0].name}, got {settings.atlas!r}"
+            )
+        atlas = named[settings.atlas]
+    others = tuple(case for case in found.cases if not atlas or case.subject != atlas.subject)
+    shares = settings.validation_share, settings.test_share
+    advice = "to train on every subject, pass --validation-share 0 --test-share 0"
+    try:
+        parts = volume_sets.split_volumes(
+            dataclasses.replace(found, cases=others), settings.seed, *shares
+        )
+    except ValueError as error:
+        raise ValueError(f"{error}; {advice}") from None
+    subjects = sorted({case.subject for case in parts["train"]})
+    if atlas is None and len(subjects) < 2:
+        advice = f"; {advice}" if len(parts["train"]) < len(others) else ""
+        raise ValueError(f"training pairs need two subjects, got {subjects}{advice}")
+    if atlas is None and settings.pairs == "atlas":
+        atlas = parts["train"][0]
+        parts["train"] = [case for case in parts["train"] if case.subject != atlas.subject]
+    return atlas, parts
+
+
+def _synthetic(settings: Settings) -> Data:
+    from hpkern.recipes.registration import synthetic  # nilearn takes a second to import
+
+    if settings.atlas is not None:
+        raise ValueError(f"the atlas must name a case of --data, got {settings.atlas!r}")
+    if (spacing := settings.spacing or synthetic.SPACING) < 1:
+        raise ValueError(f"the MNI152 brain has voxels of 1 mm, got a spacing of {spacing}")
+    brain, parts = synthetic.cases(spacing, settings.seed)
+    grid = brain.image.grid
+    return Data(
+        parts,
+        atlas=None if settings.pairs == "subject" else brain,
+        prescribed=(),
+        grids={case.name: grid for cases in ([brain], *parts.values()) for case in cases},
+        labels=_scored(synthetic.LABEL_NAMES, settings),
+        placement=_placement(settings, grid.spacing, grid.shape),
+        note=synthetic.NOTE,
+    )
+
+
+def _scored(names: dict[int, str], settings: Settings) -> dict[int, str]:
+    if absent := sorted(set(settings.scored_labels or ()) - names.keys()):
+        raise ValueError(f"scored-labels must be among the data's {list(names)}, got {absent}")
+    return {each: names[each] for each in sorted(settings.scored_labels or names)}
+
+
+def _placement(settings: Settings, spacing: tuple[float, ...], box: tuple[int, ...]) -> Placement:
+    return Placement(spacing, settings.shape or box, settings.padding, settings.rescale)

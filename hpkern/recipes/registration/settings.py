@@ -1,0 +1,125 @@
+from typing import Annotated, ClassVar, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+
+from hpkern.recipes.settings import Distinct, Presets, RecipeSettings, Several
+
+Variant = Literal["strided", "max", "bpca", "max-bpca", "bpca-max", "bpca-revert", "avg"]
+Share = Annotated[float, Field(ge=0, lt=1)]
+DEFAULT_STEPS = 3000
+
+
+class Settings(RecipeSettings):
+    """Register pairs of volumes with VoxelMorph, comparing ways of pooling.
+
+    Without --data it learns to undo synthetic deformations of the MNI152 brain.
+    """
+
+    recipe: ClassVar[str] = "registration"
+    presets: ClassVar[Presets] = {
+        "quick": {"steps": 250, "validations": 2, "width": 16},
+        "thesis": {
+            "epochs": 500,
+            "seed": 42,
+            "both_directions": True,
+            "mirror": "atlas",
+            "half_resolution": False,
+            "standardize": False,
+            "squarings": 0,
+            "passes": 1,
+            "padding": "zeros",
+            "rescale": "if-needed",
+            "similarity": "mse",
+            "diffusion": 1.0,
+            "optimizer": "amsgrad",
+            "learning_rate": 1e-4,
+        },
+    }
+
+    variant: Distinct[Variant] = ("bpca",)
+    """How the network pools. Several make a comparison, with the first as its baseline."""
+    repeats: PositiveInt = 1
+    """Trainings of each variant, from successive seeds, on the same split."""
+
+    pairs: Literal["auto", "subject", "atlas"] = "auto"
+    """What is moved onto a subject: another subject, or the atlas. auto is the atlas, if any."""
+    atlas: str | None = None
+    """The case to use as the atlas. By default the data's own, or else the first training case."""
+    both_directions: bool = False
+    """Follow each training pair of subjects with its reverse."""
+    mirror: Literal["never", "atlas", "always"] = "never"
+    """When to flip each axis of a training pair at random. atlas is for atlas pairs only."""
+    validation_share: Share = 0.1
+    """Of the subjects. With 0 the last checkpoint is kept."""
+    test_share: Share = 0.2
+    """Of the subjects. With 0 the report scores training pairs, and says so."""
+    scored_labels: Distinct[PositiveInt] | None = None
+    """The label ids that the scores and the label loss use. By default all."""
+
+    spacing: Annotated[float, Field(ge=1e-4, le=100)] | None = None
+    """The voxel size that the network sees, in mm. By default each axis's median."""
+    shape: Several[PositiveInt] | None = None
+    """The centred box that training sees: voxels along R,A,S. By default about the median size."""
+    rescale: Literal["always", "if-needed"] = "always"
+    """Bring each image's intensities to [0, 1]. if-needed leaves one that already lies there."""
+    padding: Literal["border", "zeros"] = "border"
+    """What lies outside an image: its border repeated, or zeros."""
+
+    width: Annotated[int, Field(ge=2, le=256)] = 32
+    """Channels of the U-Net."""
+    half_resolution: bool = True
+    """Predict the field on a grid of half the size, which is quicker and smoother."""
+    standardize: bool = True
+    """Z-score the network's inputs, and start from weights that keep their variance."""
+    squarings: Annotated[int, Field(ge=0, le=16)] = 3
+    """Steps of scaling and squaring, which keeps a field from folding. 0 is none."""
+    passes: Annotated[int, Field(ge=1, le=16)] = 2
+    """Outside training, register the warped image again until there have been so many passes."""
+
+    similarity: Literal["ncc", "mse"] = "ncc"
+    """The image loss: local normalised cross-correlation, or squared error."""
+    window: Annotated[int, Field(ge=3, le=63)] = 5
+    """The side of NCC's window, an odd number of voxels."""
+    diffusion: NonNegativeFloat | None = None
+    """The weight of the smoothness loss. By default 0.05 with mse, 0.5 with ncc."""
+    label_weight: NonNegativeFloat = 0
+    """The weight of the label loss, 1 - Dice. With 0 training uses no labels; otherwise try 3."""
+
+    steps: PositiveInt | None = None
+    """Of each training. By default 3000."""
+    epochs: PositiveInt | None = None
+    """In place of --steps. The rate then changes, and validation runs, once an epoch."""
+    validations: PositiveInt = 5
+    """In each training of --steps, evenly spaced; the best one picks the checkpoint."""
+    batch_size: PositiveInt = 1
+    """Pairs in a step."""
+    optimizer: Literal["muon", "amsgrad"] = "muon"
+    """muon orthogonalises each hidden kernel's step, and leaves the other weights to Adam."""
+    learning_rate: PositiveFloat = 1e-3
+    """Adam's first rate, which decays to 0. Muon's is 20 times this."""
+
+    @property
+    def diffusion_weight(self) -> float:
+        if self.diffusion is not None:
+            return self.diffusion
+        return 0.5 if self.similarity == "ncc" else 0.05
+
+    @model_validator(mode="after")
+    def _agree(self) -> Self:
+        if self.window % 2 == 0:
+            raise ValueError(f"window must be odd, got {self.window}")
+        if self.shape is not None and len(self.shape) != 3:
+            raise ValueError(f"shape must be three sizes, got {self.shape}")
+        if self.steps and self.epochs:
+            raise ValueError(
+                f"set steps or epochs, got {self.steps} steps and {self.epochs} epochs; "
+                "a preset sets one of them, and --max-steps caps either"
+            )
+        if self.atlas is not None and self.pairs == "subject":
+            raise ValueError(f"pairs of subjects have no atlas, got {self.atlas!r}")
+        if self.validation_share + self.test_share >= 1:
+            raise ValueError(
+                "the validation and test shares must leave subjects to train on, "
+                f"got {self.validation_share} and {self.test_share}"
+            )
+        return self

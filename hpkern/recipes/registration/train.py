@@ -1,0 +1,110 @@
+"""`hpkern train registration`."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from hpkern.data.tables import write_csv
+from hpkern.recipes.registration import data as cases
+from hpkern.recipes.registration import pairs
+from hpkern.recipes.registration.settings import Settings
+from hpkern.recipes.registration.summary import Scores, compare
+from hpkern.recipes.registration.task import Registration
+from hpkern.recipes.runner import Plan, Run, open_run, seeded
+from hpkern.reports import registration as report
+
+_COLUMNS = ("training", "moving", "fixed", "label", "dice", "hd95_mm")
+_COLUMNS_OF_PAIR = ("ncc", "folding", "sdlogj")
+
+
+def train(settings: Settings, out: Path) -> dict[str, Any]:
+    data = cases.load(settings)
+    scored_part = "test" if data.parts["test"] else "train"
+    scored = pairs.ScoredPairs(data, scored_part)
+    splits: dict[str, Any] = {
+        part: [{"case": case.name, "subject": case.subject} for case in members]
+        for part, members in data.parts.items()
+    }
+    atlas = data.atlas and data.atlas.name
+    with open_run(settings, out, {**splits, "atlas": atlas}) as run:
+        trainings, scores = _train_and_test(run, settings, data, scored)
+        by_variant = {
+            variant: [scores[each["name"]] for each in trainings if each["variant"] == variant]
+            for variant in settings.variant
+        }
+        subjects = [fixed.subject for _, fixed in scored.cases]
+        results = {
+            "note": data.note,
+            "placement": dataclasses.asdict(data.placement),
+            "labels": list(data.labels.values()),
+            "cases": {part: len(members) for part, members in splits.items()},
+            "atlas": atlas,
+            "scored_part": scored_part,
+            "pairs": [
+                {"moving": moving.name, "fixed": fixed.name} for moving, fixed in scored.cases
+            ],
+            "label_loss": settings.label_weight > 0,
+            "variants": compare(scores["unregistered"], by_variant, subjects),
+            "trainings": trainings,
+        }
+        header = (*_COLUMNS, *_COLUMNS_OF_PAIR)
+        run.write("scores.csv", lambda path: write_csv(path, header, _rows(results, scores)))
+        return run.finish(results, report.sections)
+
+
+def _train_and_test(
+    run: Run, settings: Settings, data: cases.Data, scored: pairs.ScoredPairs
+) -> tuple[list[dict[str, Any]], dict[str, Scores]]:
+    """Each training's record, and by its name its scores. A seed gives all variants one stream."""
+    prepared = pairs.training_cases(data, run.scratch)
+    validation = pairs.ScoredPairs(data, "validation")
+    trainings, scores = [], {}
+
+    def test(name: str, task: Registration, score: Any) -> None:
+        scores[name] = run.once(f"{name}/test", lambda: run.evaluate(task, scored, score))
+
+    for seed in range(settings.seed, settings.seed + settings.repeats):
+        stream = pairs.TrainingPairs(prepared, data, settings, seed)
+        steps = len(stream) // settings.batch_size
+        every = (
+            stream.steps_per_epoch if settings.epochs else math.ceil(steps / settings.validations)
+        )
+        plan = Plan(
+            stream,
+            steps,
+            settings.batch_size,
+            seed,
+            validation=validation or None,
+            validate_every=every,
+            validation_batch_size=1,
+            shuffle=False,
+        )
+        for variant in settings.variant:
+            name = f"{variant}/seed{seed}"
+            with seeded(seed):
+                task = Registration(settings, data, variant, stream.steps_per_epoch)
+            record = run.fit(name, task, plan)
+            if not scores:
+                test("unregistered", task, task.unregistered_cases)
+            test(name, task, task.test_cases)
+            trainings.append(
+                {
+                    "name": name,
+                    "variant": variant,
+                    "parameters": sum(each.numel() for each in task.parameters()),
+                    "validation_error": record["best_error"],
+                    "seconds_per_step": record["seconds_per_step"],
+                }
+            )
+    return trainings, scores
+
+
+def _rows(results: dict[str, Any], scores: dict[str, Scores]) -> Iterator[list[Any]]:
+    """One for each training, pair and label."""
+    for name, cases_scored in scores.items():
+        for pair, case in zip(results["pairs"], cases_scored, strict=True):
+            by_label = list(zip(results["labels"], case["dice"], case["hd95"], strict=True))
+            for cells in by_label or [("", "", "")]:
+                yield [name, *pair.values(), *cells, *(case[key] for key in _COLUMNS_OF_PAIR)]

@@ -1,0 +1,73 @@
+"""The network of a finished run."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from hpkern.data.volumes import Grid, Volume
+from hpkern.models.voxelmorph import VoxelMorph
+from hpkern.recipes.registration.placement import Placement
+from hpkern.recipes.registration.settings import Settings
+from hpkern.recipes.runner import load_run
+
+
+def build_network(settings: Settings, variant: str) -> VoxelMorph:
+    return VoxelMorph(
+        variant,
+        settings.width,
+        half_resolution=settings.half_resolution,
+        squarings=settings.squarings,
+        standardize=settings.standardize,
+    )
+
+
+@dataclass(frozen=True)
+class Registrar:
+    name: str
+    """Of the training, such as "bpca/seed0"."""
+    network: VoxelMorph
+    placement: Placement
+    passes: int
+    synthetic: bool
+    """Whether it has only seen synthetic deformations of the MNI152 brain."""
+
+    @property
+    def spacing(self) -> tuple[float, ...]:
+        return self.placement.spacing
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.placement.shape
+
+    def shape_for(self, *grids: Grid) -> tuple[int, ...]:
+        return self.placement.shape_for(*grids)
+
+    def place(self, volume: Volume, shape: Sequence[int]) -> Volume:
+        return self.placement.place(volume, shape)
+
+    @torch.no_grad()
+    def displacement(self, moving: Tensor, fixed: Tensor) -> Tensor:
+        """(N, 3, D, H, W) in voxels, on the device of the placed (N, 1, D, H, W) images."""
+        device = self.network.head.weight.device
+        return self.network(moving.to(device), fixed.to(device), self.passes).to(fixed.device)
+
+
+def load_registrar(run: Path, variant: str | None = None) -> Registrar:
+    """The best on validation of all trainings, or of those that "bpca" or "bpca/seed0" names."""
+    saved = load_run(run, Settings)
+    trainings = saved.results["trainings"]
+    named = [each for each in trainings if variant in (None, each["variant"], each["name"])]
+    if not named:
+        names = ", ".join(each["name"] for each in trainings)
+        raise ValueError(f"the run {run} has the models {names}, got {variant!r}")
+    best = min(named, key=lambda each: each["validation_error"] or 0)
+    network = build_network(saved.settings, best["variant"])
+    network.load_state_dict(saved.weights(best["name"]))
+    network.eval().to("cuda" if torch.cuda.is_available() else "cpu")
+    fields = saved.results["placement"]
+    placement = Placement(**fields | {key: tuple(fields[key]) for key in ("spacing", "shape")})
+    synthetic = saved.settings.data is None
+    return Registrar(best["name"], network, placement, saved.settings.passes, synthetic)
