@@ -51,7 +51,7 @@ class Audit:
             mode: self._scores_of(relevance_index(tested.raw, mode).argmax(1))
             for mode in get_args(Relevance)
         }
-        results = {
+        results: dict[str, Any] = {
             "network": score_images(self.settings, self.images, tested.indices, tested.logits),
             "maps": modes,
             "relevance": {"mode": self.settings.relevance, "all": self._summary(self.relevance)},

@@ -79,7 +79,7 @@ def _pooled_features(run: Run, features: Features, copies: int) -> Callable[[Ten
 def _test(run: Run, features: Features, folds: Sequence[Fold], splits: Sequence[Split]) -> HeldOut:
     fold_of = {index: number for number, split in enumerate(splits) for index in split.test}
 
-    def cases(batch: Tensor) -> list[tuple[Tensor, ...]]:
+    def cases(batch: Tensor) -> list[tuple[Tensor, Tensor, Tensor]]:
         found = []
         for index, inputs in zip(batch.tolist(), features(batch).split(1), strict=True):
             if index in fold_of:
