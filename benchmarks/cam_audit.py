@@ -15,12 +15,12 @@ from hpkern.recipes.classification import data
 
 
 @torch.no_grad()
-def forward_seconds(settings, batch_size):
+def forward_seconds(settings):
     """The bare network, on images that are already decoded, normalised and in memory."""
     images = data.load(settings)
     network = Classifier(settings.backbone, len(images.classes), pretrained=True).eval()
     pixels = torch.stack([images.image(index) for index in range(len(images))])
-    batches = Normalize.of(settings.backbone)(pixels).split(batch_size)
+    batches = Normalize.of(settings.backbone)(pixels).split(settings.batch_size)
     network(batches[0])
     begin = time.perf_counter()
     for batch in batches:
@@ -37,9 +37,8 @@ def main(folder):
         heads = json.loads(Path(out, "heads", "metrics.json").read_text())
     print(f"whole run {whole:.2f} s on {torch.get_num_threads()} threads")
     print(f"a step {1000 * heads['seconds_per_step']:.2f} ms, {heads['loading_share']:.1%} loading")
-    for batch_size in (4, 16):
-        seconds = forward_seconds(settings, batch_size)
-        print(f"forward in batches of {batch_size}: {seconds:.2f} s; ratio {whole / seconds:.2f}")
+    seconds = forward_seconds(settings)
+    print(f"one forward pass {seconds:.2f} s; ratio {whole / seconds:.2f}")
 
 
 if __name__ == "__main__":
