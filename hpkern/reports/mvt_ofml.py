@@ -44,8 +44,8 @@ def _summary(results: Data) -> list[Block]:
     if len(models) > 1:
         why = "has the lowest validation error" if split["validation"] else "is the last"
         blocks.append(f"Model {chosen} {why}, and `hpkern explain` uses it by default.")
-    if len(models) == 1:
-        blocks += [_heads(models[chosen])] if len(models[chosen]["heads"]) > 1 else []
+    elif len(models[chosen]["heads"]) > 1:
+        blocks.append(_heads(models[chosen]))
     flags = [set(model["scores"]["flags"]) for model in models.values()]
     return blocks + [flag for flag in scores["flags"] if flag in set.intersection(*flags)]
 

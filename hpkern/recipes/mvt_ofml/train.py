@@ -1,9 +1,13 @@
 """Train each variant on one split, test it once, and report them together."""
 
+import gc
 import itertools
 import math
 from pathlib import Path
 from typing import Any
+
+from timm.models import ResNet
+from torch import Tensor
 
 from hpkern.data.image_sets import ImageSet
 from hpkern.data.mixup import Mixup
@@ -15,7 +19,7 @@ from hpkern.recipes.mvt_ofml.settings import Settings
 from hpkern.recipes.mvt_ofml.task import MutualTask
 from hpkern.recipes.mvt_ofml.testing import assess
 from hpkern.recipes.mvt_ofml.variants import Variant
-from hpkern.recipes.runner import Plan, open_run, seeded
+from hpkern.recipes.runner import Plan, Run, open_run, seeded
 from hpkern.reports.mvt_ofml import sections
 
 _PAPER_FLAWS = "There is no validation set, so any choice among models rests on test scores."
@@ -35,19 +39,10 @@ def train(settings: Settings, out: Path) -> dict[str, Any]:
     with open_run(settings, out, images.describe([split])) as run:
         described = data.announce(run, settings, images, _PAPER_FLAWS)
         models, rows = {}, []
-        for name, variant in variants.items():
-            with seeded(settings.seed, 1):
-                network = create_network(settings, variant, len(images.classes), resnet)
-            task = MutualTask(network, settings)
-            training = run.fit(name, task, plan(settings, variant, images, split))
-            results, logits = assess(run, name, task, images, split.test)
-            models[name] = {
-                **variant._asdict(),
-                "parameters": sum(weight.numel() for weight in network.parameters()),
-                "steps": training["steps"],
-                "validation_error": training["best_error"],
-                **results,
-            }
+        for name in variants:
+            if models:
+                gc.collect()  # Lightning's cycles hold the last network and its optimiser's state
+            models[name], logits = _train_and_test(run, settings, name, resnet, images, split)
             rows.append(prediction_rows(images, split.test, logits, model=name, **columns))
         write_predictions(run, itertools.chain(*rows))
 
@@ -57,6 +52,24 @@ def train(settings: Settings, out: Path) -> dict[str, Any]:
         sizes = {part: len(indices) for part, indices in split._asdict().items()}
         results = {"data": described, "split": sizes, "chosen": chosen, "models": models}
         return run.finish(results, sections)
+
+
+def _train_and_test(
+    run: Run, settings: Settings, name: str, resnet: ResNet, images: ImageSet, split: Split
+) -> tuple[dict[str, Any], Tensor]:
+    variant = settings.variants()[name]
+    with seeded(settings.seed, 1):
+        network = create_network(settings, variant, len(images.classes), resnet)
+    task = MutualTask(network, settings)
+    training = run.fit(name, task, plan(settings, variant, images, split))
+    results, logits = assess(run, name, task, images, split.test)
+    return {
+        **variant._asdict(),
+        "parameters": sum(weight.numel() for weight in network.parameters()),
+        "steps": training["steps"],
+        "validation_error": training["best_error"],
+        **results,
+    }, logits
 
 
 def plan(settings: Settings, variant: Variant, images: ImageSet, split: Split) -> Plan:
