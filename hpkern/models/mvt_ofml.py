@@ -76,10 +76,12 @@ class MvtOfml(nn.Module):
 
     def heads(self, images: Tensor) -> tuple[dict[str, Tensor], Tensor]:
         """Every head's logits (N, K), and the features (N, C) that the prediction is linear in."""
-        last, tapped = {}, []
+        last: dict[str, Tensor] = {}
+        tapped: list[Tensor] = []
         if self.resnet is not None:
-            final, tapped = self.resnet.forward_intermediates(images, [self.tap - 1])
+            final, (local,) = self.resnet.forward_intermediates(images, [self.tap - 1])
             last["resnet"] = _pooled(final)
+            tapped.append(local)
         if self.transformer is not None:
             last["transformer"], tokens = self.transformer(images, self.tap)
             tapped.append(tokens)

@@ -112,13 +112,12 @@ def _tsne(tsne: Data, classes: list[str], head: str) -> Plot:
     figure = Figure((6.4, 4.2), layout="constrained")
     axes = figure.add_subplot(xticks=[], yticks=[])
     present = np.unique(labels)
-    dots = [
-        axes.scatter(*points[labels == k].T, 14, f"C{n}", marker=_MARKERS[n // 10 % len(_MARKERS)])
-        for n, k in enumerate(present)
-    ]
+    for number, label in enumerate(present):
+        marker = _MARKERS[number // 10 % len(_MARKERS)]
+        axes.plot(*points[labels == label].T, marker, color=f"C{number}", markersize=4)
     if len(present) <= 10 * len(_MARKERS):
         names = [common.shortened(classes[k]) for k in present]
-        figure.legend(dots, names, loc="outside right upper", fontsize="small", frameon=False)
+        figure.legend(axes.lines, names, loc="outside right upper", fontsize="small", frameon=False)
     return Plot(
         figure, f"t-SNE of the features under the {head} head, for {len(points)} test images."
     )

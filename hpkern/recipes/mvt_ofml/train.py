@@ -38,7 +38,8 @@ def train(settings: Settings, out: Path) -> dict[str, Any]:
 
     with open_run(settings, out, images.describe([split])) as run:
         described = data.announce(run, settings, images, _PAPER_FLAWS)
-        models, rows = {}, []
+        models: dict[str, dict[str, Any]] = {}
+        rows = []
         for name in variants:
             if models:
                 gc.collect()  # Lightning's cycles hold the last network and its optimiser's state
