@@ -10,6 +10,7 @@ from hpkern.cli import (
     check,
     demo,
     explain,
+    register,
     segment,
     stain,
     train,
@@ -25,6 +26,7 @@ app = typer.Typer(
 app.command()(demo.demo)
 app.command()(check.check)
 app.command()(segment.segment)
+app.command()(register.register)
 app.command()(explain.explain)
 bench.app.command()(bench_pool.pool)
 bench.app.command()(bench_cam.cam)

@@ -72,6 +72,8 @@ def apply_field(field: Volume, moving: Volume) -> Volume:
 
 def write_field(path: Path, field: Volume) -> None:
     vectors = field.values.float().movedim(0, -1)[:, :, :, None].numpy(force=True)
+    if vectors.shape[2] == 1:  # ITK would read a 2D image, which cannot hold a 3D transform
+        vectors = vectors.repeat(2, axis=2)
     image = nifti(vectors, field.affine, field.header)
     # Under the intent "displacement vector", ITK would take the components for RAS and flip them.
     image.header.set_intent("vector")

@@ -4,8 +4,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import torch.nn.functional as F
-
 from hpkern.data.volumes import Grid, Volume, normalize, resample
 from hpkern.models.warping import Padding
 
@@ -41,15 +39,18 @@ class Placement:
         low, high = image.values.aminmax()
         return image if self.rescale == "if-needed" and low >= 0 and high <= 1 else normalize(image)
 
+    def grid_for(self, grid: Grid, shape: Sequence[int]) -> Grid:
+        """The box of this shape around the centre of a grid."""
+        return self._spaced(grid).with_shape(shape)
+
     def place(self, volume: Volume, shape: Sequence[int]) -> Volume:
         """An image, scaled, or a label map in a centred box. Its affine says where that lies."""
-        is_image = volume.values.is_floating_point()
-        spaced = resample(self.scale(volume) if is_image else volume, self._spaced(volume.grid))
-        margins = [new - old for new, old in zip(shape, spaced.grid.shape, strict=True)]
-        sides = [side for total in reversed(margins) for side in (total // 2, total - total // 2)]
-        mode = "replicate" if is_image and self.padding == "border" else "constant"
-        values = F.pad(spaced.values[None], sides, mode)[0].contiguous()
-        return Volume(values, spaced.grid.with_shape(shape).affine)
+        return self.place_on(volume, self.grid_for(volume.grid, shape))
+
+    def place_on(self, volume: Volume, grid: Grid) -> Volume:
+        if not volume.values.is_floating_point():
+            return resample(volume, grid)
+        return resample(self.scale(volume), grid, None if self.padding == "border" else 0)
 
     def _spaced(self, grid: Grid) -> Grid:
         return grid.canonical().with_spacing(self.spacing)

@@ -1,0 +1,46 @@
+"""`hpkern register`."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+
+def register(
+    run: Annotated[Path, typer.Argument(help="A folder from `hpkern train registration`.")],
+    moving: Annotated[Path, typer.Argument(help="The 3D image to warp.")],
+    fixed: Annotated[Path, typer.Argument(help="The 3D image to match. Results get its grid.")],
+    out: Annotated[Path, typer.Option(help="The folder for warped.nii.gz and field.nii.gz.")],
+    labels: Annotated[
+        Path | None,
+        typer.Option(
+            "--labels",
+            "--moving-labels",
+            help="The moving image's labels, to be written as warped_labels.nii.gz.",
+        ),
+    ] = None,
+    fixed_labels: Annotated[
+        Path | None, typer.Option(help="The fixed image's labels, only to print Dice.")
+    ] = None,
+    align: Annotated[
+        Literal["affine", "headers", "centres"],
+        typer.Option(
+            help="Before the network: fit an affine map, trust the files' positions, "
+            "or put the middle of one volume on that of the other."
+        ),
+    ] = "affine",
+    model: Annotated[
+        str | None,
+        typer.Option(help="A variant of the run, such as bpca.", show_default="best validated"),
+    ] = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the results.")] = False,
+) -> None:
+    """Warp one volume onto another, and write the field for ITK and ANTs."""
+    if fixed_labels and not labels:
+        raise ValueError("--fixed-labels needs --labels, the moving image's, to compare with")
+    from hpkern.recipes.registration.predict import register_files
+
+    for line in register_files(
+        run, moving, fixed, out, labels, fixed_labels, align, model, overwrite
+    ):
+        typer.echo(line)

@@ -1,0 +1,147 @@
+"""`hpkern register`: a trained network applied to two images in their own grids."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+import torch
+
+from hpkern import _files
+from hpkern.data.itk_fields import apply_field, itk_affine, itk_field, write_field
+from hpkern.data.volume_files import naming, read_labels, read_volume, write_volume
+from hpkern.data.volumes import Grid, Volume, normalize
+from hpkern.metrics import jacobian, overlap
+from hpkern.recipes.registration.alignment import (
+    LEAST_AGREEMENT,
+    LEAST_OVERLAP,
+    Alignment,
+    assess,
+    find_alignment,
+)
+from hpkern.recipes.registration.placement import Placement
+from hpkern.recipes.registration.trained import Registrar, load_registrar
+
+_OUTPUTS = ("warped.nii.gz", "field.nii.gz", "warped_labels.nii.gz")
+
+Align = Literal["affine", "headers", "centres"]
+
+
+def register_files(
+    run: Path,
+    moving_path: Path,
+    fixed_path: Path,
+    out: Path,
+    labels_path: Path | None = None,
+    fixed_labels_path: Path | None = None,
+    align: Align = "affine",
+    model: str | None = None,
+    overwrite: bool = False,
+) -> Iterator[str]:
+    """Write all results or none, and yield what there is to tell the user along the way."""
+    targets = [out / name for name in _OUTPUTS]
+    _check_targets(targets, [moving_path, fixed_path, labels_path, fixed_labels_path], overwrite)
+    moving, labels = _read(moving_path, labels_path)
+    fixed, fixed_labels = _read(fixed_path, fixed_labels_path)
+    registrar = load_registrar(run, model)
+    if registrar.synthetic:
+        yield "This run was trained on synthetic deformations of one brain, as a demonstration."
+    alignment = align_pair(registrar.placement, moving, fixed, align)
+    yield _describe(alignment, align)
+    with contextlib.ExitStack() as stack:
+        wanted = targets if labels else targets[:2]
+        drafts = [stack.enter_context(_files.writing(path, overwrite)) for path in wanted]
+        field, folding = register(registrar, moving, fixed, alignment.matrix)
+        write_volume(drafts[0], apply_field(field, moving))
+        write_field(drafts[1], field)
+        if labels:
+            warped_labels = apply_field(field, labels)
+            write_volume(drafts[2], warped_labels)
+    if not labels:
+        targets[2].unlink(missing_ok=True)  # it would pass for a result of this field
+    yield f"Registered with {registrar.name}; {folding:.2g}% of the voxels fold."
+    if labels and fixed_labels:
+        yield f"Mean Dice: {_mean_dice(warped_labels, fixed_labels, labels):.3f}"
+    yield f"Wrote {', '.join(map(str, wanted))}"
+
+
+def align_pair(placement: Placement, moving: Volume, fixed: Volume, align: Align) -> Alignment:
+    """Where the network is to start from. Raises if that is no place to start."""
+    shape = placement.shape_for(fixed.grid)
+    moving_seen, fixed_seen = (placement.grid_for(each.grid, shape) for each in (moving, fixed))
+    centred = moving_seen.affine @ np.linalg.inv(fixed_seen.affine)
+    images = normalize(moving), normalize(fixed)
+    if align != "affine":
+        alignment = assess(*images, centred if align == "centres" else np.eye(4))
+        if alignment.overlap < 0.01:
+            raise ValueError(
+                f"the pair is not roughly aligned: by their {align} the images do not overlap. "
+                f"The moving one has {moving.grid}, and the fixed one {fixed.grid}. "
+                "Use --align affine"
+            )
+        return alignment
+    alignment = find_alignment(*images, centred)
+    if not alignment.is_convincing:
+        raise ValueError(
+            "the pair is not roughly aligned, and no affine map was found that aligns it: at best "
+            f"{_measures(alignment)} ({LEAST_AGREEMENT} and {LEAST_OVERLAP:.0%} are needed). "
+            "Do both images show the same region in the same contrast? If you know that they are "
+            "aligned, use --align headers or --align centres"
+        )
+    return alignment
+
+
+def register(
+    registrar: Registrar, moving: Volume, fixed: Volume, alignment: np.ndarray
+) -> tuple[Volume, float]:
+    """The ITK field, alignment included, and the percentage of voxels at which it folds."""
+    placement = registrar.placement
+    fixed_seen = placement.grid_for(fixed.grid, placement.shape_for(fixed.grid))
+    moving_seen = Grid(fixed_seen.shape, alignment @ fixed_seen.affine)
+    inputs = placement.place_on(moving, moving_seen), placement.place_on(fixed, fixed_seen)
+    displacement = registrar.displacement(*(each.values[None, None] for each in inputs))[0]
+    if not displacement.isfinite().all():
+        raise ValueError(f"the network {registrar.name} gave a field that is not finite")
+    # Nothing lies beside a single slice.
+    has_depth = torch.tensor(fixed.grid.canonical().shape).view(3, 1, 1, 1) > 1
+    displacement = displacement.cpu() * has_depth
+    folding = jacobian.folding(jacobian.determinant(displacement))
+    seen = Volume(displacement, fixed_seen.affine)
+    return itk_field(seen, moving_seen, moving.grid, fixed.grid), folding
+
+
+def _check_targets(targets: list[Path], inputs: list[Path | None], overwrite: bool) -> None:
+    if (out := targets[0].parent).is_file():
+        raise NotADirectoryError(f"--out must be a folder, got the file {out}")
+    for target in filter(Path.exists, targets):
+        if any(each and each.exists() and each.samefile(target) for each in inputs):
+            raise ValueError(f"{target} is one of the inputs; choose another --out")
+        _files.prepare_output(target, overwrite)
+
+
+def _read(path: Path, labels_path: Path | None) -> tuple[Volume, Volume | None]:
+    image = read_volume(path)
+    with naming(path):
+        itk_affine(image.grid)  # refuses what ITK could not place
+        if (low := image.values.min()) == image.values.max():
+            raise ValueError(f"it is blank: every voxel is {low:g}")
+    return image, read_labels(labels_path, image=(path, image.grid)) if labels_path else None
+
+
+def _describe(alignment: Alignment, align: Align) -> str:
+    if align == "affine":
+        return f"Aligned by an affine map: {_measures(alignment)}."
+    doubt = "" if alignment.is_convincing else " The pair may not be roughly aligned."
+    return f"Placed by their {align}: {_measures(alignment)}.{doubt}"
+
+
+def _measures(alignment: Alignment) -> str:
+    return f"details correlate by {alignment.agreement:.2f}, with {alignment.overlap:.0%} overlap"
+
+
+def _mean_dice(warped: Volume, fixed: Volume, moving: Volume) -> float:
+    """Over the labels that both images had, as Learn2Reg does."""
+    shared = set(moving.values.unique().tolist()) & set(fixed.values.unique().tolist())
+    scores = overlap.dice(warped.values, fixed.values, sorted(shared - {0}))
+    return float(torch.tensor(scores).mean())
