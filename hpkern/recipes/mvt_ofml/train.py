@@ -1,6 +1,5 @@
 """Train each variant on one split, test it once, and report them together."""
 
-import gc
 import itertools
 import math
 from pathlib import Path
@@ -41,8 +40,6 @@ def train(settings: Settings, out: Path) -> dict[str, Any]:
         models: dict[str, dict[str, Any]] = {}
         rows = []
         for name in variants:
-            if models:
-                gc.collect()  # Lightning's cycles hold the last network and its optimiser's state
             models[name], logits = _train_and_test(run, settings, name, resnet, images, split)
             rows.append(prediction_rows(images, split.test, logits, model=name, **columns))
         write_predictions(run, itertools.chain(*rows))
