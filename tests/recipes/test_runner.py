@@ -80,11 +80,44 @@ def test_a_killed_run_resumes_to_the_same_results(call, finished, tmp_path, monk
     assert len(steps) == 2 * 12 + 1 and not (tmp_path / ".draft-left").exists()
 
 
-def test_sigterm_saves_the_step_and_is_an_error(finished, tmp_path, monkeypatch):
-    steps = stop_at(monkeypatch, 7, lambda: os.kill(os.getpid(), signal.SIGTERM))
+def test_a_run_killed_twice_in_one_training_resumes(finished, tmp_path, monkeypatch):
+    for call in (4, 2):
+        with monkeypatch.context() as patch, pytest.raises(Killed):
+            stop_at(patch, call, kill)
+            toy.train(Settings(checkpoint_seconds=0), tmp_path)
+    assert toy.train(Settings(), tmp_path) == finished[1]
+
+
+def test_a_damaged_checkpoint_is_named(tmp_path):
+    with open_run(Settings(), tmp_path, None) as run:
+        run.write("a/last.ckpt", lambda path: path.touch())
+    with pytest.raises(ValueError, match=r"cannot read .*last\.ckpt"):
+        toy.train(Settings(), tmp_path)
+
+
+def test_another_slurm_job_s_checkpoint_is_left_alone(finished, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "hpc_ckpt_1.ckpt").write_text("from a requeued job")
+    for name in ("NTASKS", "JOB_ID"):
+        monkeypatch.setenv(f"SLURM_{name}", "1")
+    assert toy.train(Settings(arms="a"), tmp_path / "run")["a"] == finished[1]["a"]
+
+
+@pytest.mark.parametrize("call", [7, 12])
+def test_sigterm_saves_the_step_and_is_an_error(call, finished, tmp_path, monkeypatch):
+    steps = stop_at(monkeypatch, call, lambda: os.kill(os.getpid(), signal.SIGTERM))
     with pytest.raises(InterruptedError, match="resumes"):
         toy.train(Settings(), tmp_path)
     assert toy.train(Settings(), tmp_path) == finished[1] and len(steps) == 2 * 12
+    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+
+
+@pytest.mark.slow
+def test_sigterm_to_one_process_saves_the_step_and_stops_both(tmp_path):
+    line = "-m tests.recipes.toy.stopped --accelerator cpu --devices 2 --out"
+    done = python(*line.split(), tmp_path)
+    assert done.returncode != 0 and "the same command resumes" in done.stderr
+    assert torch.load(tmp_path / "a/last.ckpt", weights_only=True)["global_step"] == 7
 
 
 def test_the_test_set_is_read_once(finished, tmp_path, monkeypatch):
@@ -110,6 +143,44 @@ def test_divergence_is_an_error(tmp_path):
         toy.train(Settings(rate=1e30), tmp_path)
 
 
+def test_weights_that_the_last_step_ruins_are_not_kept(tmp_path, monkeypatch):
+    def ruin(task, optimizer):
+        task.network[0].weight.grad.fill_(torch.nan)
+
+    monkeypatch.setattr(toy.Line, "on_before_optimizer_step", ruin)
+    # As with Dice, which is finite whatever the network gives.
+    monkeypatch.setattr(toy.Line, "validation_cases", lambda *_: [{"error": 1.0}])
+    with pytest.raises(FloatingPointError, match="a diverged"):
+        toy.train(Settings(steps=1), tmp_path)
+
+
+def test_a_run_that_saved_nothing_starts_again_with_other_settings(tmp_path, monkeypatch):
+    stop_at(monkeypatch, 1, kill)
+    with pytest.raises(Killed):
+        toy.train(Settings(), tmp_path, ["x"])
+    toy.train(Settings(arms="a", steps=2), tmp_path, ["y"])
+    assert load_run(tmp_path, Settings).settings.steps == 2
+    assert json.loads((tmp_path / "splits.json").read_text()) == ["y"]
+
+
+def test_a_machine_that_is_not_there_is_refused(tmp_path, monkeypatch):
+    monkeypatch.delenv("MASTER_ADDR", raising=False)
+    monkeypatch.setattr("lightning.Fabric.launch", lambda _: kill())
+    with pytest.raises(ValueError, match=r"--nodes is 2.*torchrun"):
+        toy.train(Settings(accelerator="cpu", nodes=2), tmp_path)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    with pytest.raises(ValueError, match="4 devices, but PyTorch finds 2"):
+        toy.train(Settings(devices=4), tmp_path)
+
+
+def test_the_run_is_finished_before_it_prints(tmp_path, monkeypatch):
+    monkeypatch.setattr("hpkern.reports.page.show", lambda _: kill())  # as a closed pipe does
+    with pytest.raises(Killed):
+        toy.train(Settings(arms="a", steps=1), tmp_path)
+    assert load_run(tmp_path, Settings).results and (tmp_path / "report.html").exists()
+
+
 def test_nothing_is_overwritten(finished, tmp_path):
     with pytest.raises(FileExistsError, match="finished run"):
         toy.train(Settings(), finished[0])
@@ -118,8 +189,10 @@ def test_nothing_is_overwritten(finished, tmp_path):
         toy.train(Settings(), tmp_path)
     assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
     out = tmp_path / "run"
-    with open_run(Settings(), out, ["x"]), pytest.raises(OSError, match="another command"):
-        toy.train(Settings(), out, ["x"])
+    with open_run(Settings(), out, ["x"]) as run:
+        with pytest.raises(OSError, match="another command"):
+            toy.train(Settings(steps=3), out, ["x"])
+        run.once("work", lambda: 1)
     with pytest.raises(ValueError, match="steps was 12 and is now 3"):
         toy.train(Settings(steps=3), out, ["x"])
     with pytest.raises(ValueError, match="data have changed"):

@@ -58,11 +58,11 @@ def load_run(folder: Path, settings: type[_Settings]) -> SavedRun[_Settings]:
 
 
 def check_free(folder: Path, settings: RecipeSettings) -> None:
-    """Raise unless the folder is new, or holds an unfinished run with these settings."""
+    """Raise unless the folder holds no work yet, or an unfinished run with these settings."""
     if folder.is_file():
         raise NotADirectoryError(f"--out must be a folder, got the file {folder}")
     if not (folder / SETTINGS).exists():
-        if folder.exists() and any(not path.name.startswith(".") for path in folder.iterdir()):
+        if folder.exists() and _names_in(folder):
             raise FileExistsError(f"{folder} holds files that are not a run; choose another --out")
         return
     header = _header(folder)
@@ -75,7 +75,7 @@ def check_free(folder: Path, settings: RecipeSettings) -> None:
         for name, value in now.items()
         if name not in settings.machine and before.get(name, value) != value
     ]
-    if changes:
+    if changes and _holds_work(folder):
         raise ValueError(
             f"{folder} holds an unfinished run with other settings: {'; '.join(changes)}. "
             "Repeat its command, or choose another --out"
@@ -89,15 +89,23 @@ def claim(folder: Path, settings: RecipeSettings, splits: Any) -> None:
         shutil.rmtree(folder / SCRATCH, ignore_errors=True)
         for draft in list(folder.rglob(f"{_files.DRAFT_PREFIX}*")):
             shutil.rmtree(draft)
-    else:
+    if not _holds_work(folder):
         header = {"format": FORMAT, "hpkern": hpkern.__version__, "recipe": settings.recipe}
         write_json(folder / SETTINGS, {**header, "settings": settings.model_dump(mode="json")})
-    if not (folder / SPLITS).exists():
         write_json(folder / SPLITS, splits)
     elif read_json(folder / SPLITS) != json.loads(_to_json(splits)):
         raise ValueError(
             f"the data have changed since the run {folder} began; choose another --out"
         )
+
+
+def _names_in(folder: Path) -> set[str]:
+    return {path.name for path in folder.iterdir() if not path.name.startswith(".")}
+
+
+def _holds_work(folder: Path) -> bool:
+    """False for a run that failed at once, as on too large a batch, and so may start afresh."""
+    return bool(_names_in(folder) - {SETTINGS, SPLITS})
 
 
 def _header(folder: Path) -> dict[str, Any]:

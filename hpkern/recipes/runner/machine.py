@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import lightning
 import torch
+from lightning.fabric.plugins.environments import LightningEnvironment
 from lightning.fabric.utilities import move_data_to_device
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
@@ -32,15 +33,24 @@ class Machine:
         if distributed.is_torchelastic_launched():
             devices = int(os.environ["LOCAL_WORLD_SIZE"])
             nodes = int(os.environ["WORLD_SIZE"]) // devices
+        on_gpu = has_gpu and settings.accelerator != "cpu"
+        if on_gpu and devices > (gpus := torch.cuda.device_count()):
+            raise ValueError(f"the run asks for {devices} devices, but PyTorch finds {gpus} GPUs")
         self.processes, self.workers = devices * nodes, settings.workers
         self.layout: dict[str, Any] = {
-            "accelerator": "cuda" if has_gpu and settings.accelerator != "cpu" else "cpu",
+            "accelerator": "cuda" if on_gpu else "cpu",
             "devices": devices,
             "num_nodes": nodes,
         }
         self._fabric = lightning.Fabric(
             **self.layout, strategy="ddp" if self.processes > 1 else "auto"
         )
+        cluster = getattr(self._fabric.strategy, "cluster_environment", None)
+        unlaunched = isinstance(cluster, LightningEnvironment) and "MASTER_ADDR" not in os.environ
+        if nodes > 1 and unlaunched:  # it would wait half an hour for the others
+            raise ValueError(
+                f"--nodes is {nodes}, but nothing started the others; use torchrun or a scheduler"
+            )
         self._fabric.launch()
         self.device, self.rank = self._fabric.device, self._fabric.global_rank
         self.precision: str = settings.precision

@@ -69,15 +69,8 @@ class Run:
             if self._trainings:
                 gc.collect()  # Lightning's reference cycles hold the earlier networks
             steps = min(plan.steps, self.settings.max_steps or plan.steps)
-            record = training.train(
-                name,
-                task,
-                dataclasses.replace(plan, steps=steps),
-                self.machine,
-                place / folder.CHECKPOINT,
-                self.settings.checkpoint_seconds,
-            )
-            self.machine.by_writer(lambda: _keep(place, task.network, record))
+            plan = dataclasses.replace(plan, steps=steps)
+            training.train(name, task, plan, self.machine, place, self.settings.checkpoint_seconds)
         else:
             task.network.load_state_dict(folder.load_tensors(place / folder.MODEL))
         return self.recall(name)
@@ -133,23 +126,19 @@ class Run:
         results = folder.as_plain_data(results)
         settings = self.settings.model_dump(mode="json")
 
-        def write_report(draft: Path) -> None:
+        def write_both() -> None:
             with page.plain_text():
                 own = sections(results, self.folder)
                 common = trainings.sections(self._trainings, settings)
                 html = page.render(f"hpkern train {self.settings.recipe}", [*own, *common])
-            draft.write_text(html, encoding="utf-8")
+            with _files.writing(self.folder / folder.REPORT, overwrite=True) as draft:
+                draft.write_text(html, encoding="utf-8")
+            folder.write_json(self.folder / folder.RESULTS, results)
             page.show(own[0])
             print(f"Report: {self.folder / folder.REPORT}")
 
-        self.write(folder.REPORT, write_report)
-        self.machine.by_writer(lambda: folder.write_json(self.folder / folder.RESULTS, results))
+        self.machine.by_writer(write_both)
         return results
-
-
-def _keep(place: Path, network: nn.Module, record: dict[str, Any]) -> None:
-    folder.save_tensors(place / folder.MODEL, folder.copy_of_weights(network))
-    folder.write_json(place / folder.METRICS, record)
 
 
 def _close(place: Path) -> dict[str, Any]:

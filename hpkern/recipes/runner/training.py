@@ -1,6 +1,8 @@
 """One training on Lightning's Trainer: curves, validation, the best weights and checkpoints."""
 
 import math
+import signal
+import threading
 import time
 import warnings
 from pathlib import Path
@@ -22,14 +24,17 @@ from hpkern.recipes.runner.task import Task
 
 _CURVE_POINTS = 100
 _TIMED_STEPS = 1000
+_STOPPED = "stopped; the same command resumes the run"
 
 
 def train(
-    name: str, task: Task, plan: Plan, machine: Machine, checkpoint: Path, every_seconds: float
-) -> dict[str, Any]:
-    """Train from `checkpoint` if it exists, and leave the best weights in `task.network`."""
+    name: str, task: Task, plan: Plan, machine: Machine, place: Path, every_seconds: float
+) -> None:
+    """Train from the checkpoint in `place`, if any. The best weights go there and in the task."""
     task.steps = plan.steps
     batches = Batches(plan, machine.rank, machine.processes, machine.workers)
+    checkpoint = place / folder.CHECKPOINT
+    saver = _Saver(checkpoint, every_seconds, machine)
     resumed = checkpoint if machine.by_writer(checkpoint.exists) else None
     with machine.progress() as progress, seeded(plan.seed), warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="lightning")  # advice on its other features
@@ -39,7 +44,8 @@ def train(
             strategy="ddp_find_unused_parameters_true" if machine.processes > 1 else "auto",
             max_epochs=1,
             use_distributed_sampler=False,
-            callbacks=[watcher, _Saver(checkpoint, every_seconds, machine)],
+            default_root_dir=place,  # under SLURM it resumes from any hpc_ckpt file there
+            callbacks=[watcher, saver],
             plugins=[_WholeCheckpoints(), precision_plugin(machine.precision, machine.device)],
             logger=False,
             enable_checkpointing=False,
@@ -47,11 +53,19 @@ def train(
             enable_progress_bar=False,
         )
         try:
-            trainer.fit(task, batches, ckpt_path=resumed, weights_only=True)
+            trainer.fit(task, batches, ckpt_path=resumed)
         except SIGTERMException:  # which would exit with status 0
-            raise InterruptedError("stopped; the same command resumes the run") from None
+            raise InterruptedError(_STOPPED) from None
     task.zero_grad()
-    return watcher.finish()
+    record = watcher.finish()
+    machine.by_writer(lambda: _keep(place, task, record))
+    if any(machine.gather(saver.stopping)):  # the signal came in the last step
+        raise InterruptedError(_STOPPED)
+
+
+def _keep(place: Path, task: Task, record: dict[str, Any]) -> None:
+    folder.save_tensors(place / folder.MODEL, folder.copy_of_weights(task.network))
+    folder.write_json(place / folder.METRICS, record)
 
 
 class _Watcher(lightning.Callback):
@@ -147,7 +161,8 @@ class _Watcher(lightning.Callback):
         record = dict(self.state)
         if (weights := record.pop("best_weights")) is not None:
             self.task.network.load_state_dict(weights)
-        elif self.plan.validation is not None or not self._weights_are_finite():
+        none_chosen = weights is None and self.plan.validation is not None
+        if none_chosen or not self._weights_are_finite():
             self._raise_diverged(self.plan.steps)
         whole, loading = np.array(record.pop("seconds")).T
         warm = slice(len(whole) > 1, None)
@@ -166,15 +181,27 @@ def _means(rows: list[dict[str, Any]]) -> dict[str, float]:
 class _Saver(lightning.Callback):
     def __init__(self, path: Path, every_seconds: float, machine: Machine) -> None:
         self.path, self.every_seconds, self.machine = path, every_seconds, machine
-        self.saved = time.monotonic()
+        self.saved, self.stopping = time.monotonic(), False
+
+    def on_train_start(self, *_: Any) -> None:
+        # Lightning's handler broadcasts wherever it interrupts, which puts the processes out of
+        # step. The Trainer restores the caller's handler when it ends.
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, self._note_signal)
 
     def on_train_batch_end(self, trainer: lightning.Trainer, *_: Any) -> None:
-        def is_due() -> bool:
-            return trainer.received_sigterm or time.monotonic() - self.saved >= self.every_seconds
-
-        if not trainer.is_last_batch and self.machine.by_writer(is_due):
+        if trainer.is_last_batch:
+            return
+        due = time.monotonic() - self.saved >= self.every_seconds
+        due, stopping = map(any, zip(*self.machine.gather((due, self.stopping)), strict=True))
+        if due or stopping:
             trainer.save_checkpoint(self.path, weights_only=False)
             self.saved = time.monotonic()
+        if stopping:
+            raise SIGTERMException
+
+    def _note_signal(self, *_: Any) -> None:
+        self.stopping = True
 
 
 class _WholeCheckpoints(TorchCheckpointIO):
@@ -182,3 +209,6 @@ class _WholeCheckpoints(TorchCheckpointIO):
 
     def save_checkpoint(self, checkpoint: Any, path: Any, storage_options: Any = None) -> None:
         folder.save_tensors(Path(path), checkpoint)
+
+    def load_checkpoint(self, path: Any, *_: Any, **__: Any) -> Any:
+        return folder.load_tensors(Path(path))
