@@ -20,6 +20,6 @@ class ReportingGroup(TyperGroup):
         except ModuleNotFoundError as error:
             message = f'{error}. Install the recipes extra: pip install ".[recipes]"'
         except _EXPECTED as error:
-            message = str(error)
+            message = str(error) or type(error).__name__
         typer.echo(f"Error: {message}", err=True)
         raise typer.Exit(1)

@@ -24,7 +24,7 @@ def unet(classes: int, width: int, norm: str, pool: str) -> nn.Module:
             level.max_pooling = nn.AvgPool3d(2)
     elif pool != "max":
         swap_pooling(network, track_running_stats=pool == "bpca-running")
-    return network.to(memory_format=torch.channels_last_3d)  # type: ignore[call-overload]
+    return network.to(memory_format=torch.channels_last_3d)
 
 
 def class_scores(network: nn.Module, image: Tensor, patch: Sequence[int]) -> Tensor:

@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from matplotlib.figure import Figure
 
-from hpkern.reports.page import Plot, Section, Table
+from hpkern.reports.page import Block, Plot, Section, Table
 
 
 def sections(results: dict[str, Any], folder: Path) -> list[Section]:
     pools = results["pools"]
     by_label = zip(results["labels"], *(p["dice_by_label"] for p in pools.values()), strict=True)
-    details = [
+    details: list[Block] = [
         Table(("Label", *pools), list(by_label), "Mean test Dice."),
         Plot(_cases(pools), "Each test case's Dice, averaged over the seeds."),
     ]

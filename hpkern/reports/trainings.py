@@ -28,7 +28,7 @@ def _trainings(trainings: dict[str, dict[str, Any]]) -> Section:
             name,
             record["steps"],
             record["best_step"],
-            record["best_error"],
+            None if record["best_error"] is None else f"{record['best_error']:.4g}",
             f"{1000 * record['seconds_per_step']:.1f}",
             f"{record['loading_share']:.0%}",
         )

@@ -15,6 +15,14 @@ def test_no_slice_is_in_two_parts():
     assert len(slices) == len(set(slices))
 
 
+def test_an_error_without_a_message_is_named(monkeypatch):
+    def run(*_):
+        raise MemoryError
+
+    monkeypatch.setattr(demo, "run", run)
+    assert invoke("demo").stderr == "Error: MemoryError\n"
+
+
 @pytest.mark.parametrize(
     ("steps", "least_dice"), [(40, 0.5), pytest.param(150, 0.85, marks=pytest.mark.slow)]
 )

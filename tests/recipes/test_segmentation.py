@@ -8,10 +8,12 @@ import torch
 from hpkern.data.volume_sets import Prepared
 from hpkern.data.volumes import Grid
 from hpkern.models.unet import unet
+from hpkern.recipes.runner import load_run, open_run
 from hpkern.recipes.segmentation import data
 from hpkern.recipes.segmentation.segmenter import Segmenter
 from hpkern.recipes.segmentation.settings import Settings
 from hpkern.recipes.segmentation.summary import compare_pools
+from hpkern.recipes.segmentation.train import train
 from tests.commands import invoke
 
 QUICK = "train segmentation --preset quick --learning-rate 0.03 --accelerator cpu"
@@ -49,7 +51,8 @@ def run(tmp_path_factory):
 def test_it_learns_and_splits_by_subject(run):
     results = json.loads((run / "results.json").read_text())
     assert min(results["pools"]["bpca"]["dice_by_label"]) > 0.9
-    parts = json.loads((run / "splits.json").read_text()).values()
+    splits = json.loads((run / "splits.json").read_text())
+    parts = [splits[part] for part in ("train", "validation", "test")]
     subjects = [{case["subject"] for case in part} for part in parts]
     assert sum(map(len, subjects)) == len(set.union(*subjects)) == 4
     assert "<b>" not in (run / "report.html").read_text()
@@ -81,6 +84,19 @@ def test_bad_data_is_named_before_a_folder_is_made(tmp_path):
     result = invoke(f"{QUICK} --data", table, "--out", tmp_path / "run")
     assert result.exit_code == 1 and not (tmp_path / "run").exists()
     assert "image3.nii.gz" in result.stderr and "label5.nii.gz" in result.stderr
+
+
+def test_a_run_does_not_resume_on_other_labels(run, tmp_path):
+    table = write_set(tmp_path)
+    settings = load_run(run, Settings).settings.model_copy(update={"data": table})
+    splits = json.loads((run / "splits.json").read_text())
+    with open_run(settings, tmp_path / "run", splits) as begun:
+        begun.once("work", lambda: 1)
+    for number in range(8):
+        swapped = blocks(number)[1].clip(max=2 + number % 2)
+        nib.save(nib.Nifti1Image(swapped, np.eye(4)), tmp_path / f"label{number}.nii.gz")
+    with pytest.raises(ValueError, match="data have changed"):
+        train(settings, tmp_path / "run")
 
 
 def test_patches_move_with_their_labels(tmp_path):
@@ -117,6 +133,20 @@ def test_a_huge_volume_is_refused():
         Segmenter((1, 1, 1), (32, 32, 32), (0, 1)).working_grid(
             Grid((64, 64, 64), np.diag([100, 100, 100, 1]))
         )
+
+
+def test_a_case_that_is_too_large_is_named(tmp_path):
+    with pytest.raises(ValueError, match=r"the case image0.*limit"):
+        data.load(Settings(data=write_set(tmp_path), spacing=0.0245))  # 1.2e9 voxels
+
+
+def test_the_median_of_two_is_not_the_better_one():
+    trainings = [
+        {"pool": "max", "dice": [[1, 1]], "hd95": [[each, np.nan]], "seconds_per_step": each}
+        for each in (1, 9)
+    ]
+    pool = compare_pools(trainings, ["a"])["max"]
+    assert pool["hd95"] == pool["seconds_per_step"] == 5
 
 
 def test_the_comparison_pairs_cases_and_skips_absent_labels():

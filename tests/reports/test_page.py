@@ -1,7 +1,7 @@
 import numpy as np
 from matplotlib.figure import Figure
 
-from hpkern.reports import page
+from hpkern.reports import page, trainings
 
 NAME = "<b>$\\nope$ [red]"
 
@@ -19,3 +19,10 @@ def test_text_stays_text(capsys):
     assert "<td>0.123</td>" in html and "<td>n/a</td>" in html
     page.show(section)
     assert capsys.readouterr().out.count(NAME) == 4
+
+
+def test_a_small_validation_error_keeps_its_digits():
+    record = {"steps": 1, "best_step": 1, "seconds_per_step": 1, "loading_share": 0}
+    record |= {"best_error": 0.0001234, "history": [], "validation": []}
+    table = trainings.sections({"a": record}, {})[0].blocks[1]
+    assert "0.0001234" in map(page.cell, table.rows[0])

@@ -61,8 +61,11 @@ def _segmenter(settings: Settings, survey: volume_sets.Survey) -> Segmenter:
     steps = np.round(np.median(survey.shapes(spacing), axis=0) / PATCH_STEP)
     patch = (PATCH_STEP * steps).clip(LEAST_PATCH, settings.patch).astype(int)
     segmenter = Segmenter(spacing, tuple(patch.tolist()), (0, *survey.label_ids))
-    for grid in survey.grids.values():
-        segmenter.working_grid(grid)  # refuses a volume that is too large, before training
+    for name, grid in survey.grids.items():
+        try:
+            segmenter.working_grid(grid)
+        except ValueError as error:
+            raise ValueError(f"the case {name} is too large: {error}") from None
     return segmenter
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
+from hpkern.data.grids import MOST_VOXELS
 from hpkern.data.volumes import Grid, Volume, normalize, resample
 from hpkern.models.unet import class_scores
 
@@ -24,12 +25,14 @@ class Segmenter:
     def working_grid(self, grid: Grid) -> Grid:
         """Canonical axes at the training spacing, padded to hold a patch."""
         spaced = grid.canonical().with_spacing(self.spacing)
-        if len(self.label_ids) * math.prod(spaced.shape) > MOST_SCORES:
+        padded = spaced.with_shape(tuple(map(max, spaced.shape, self.patch)))
+        classes = len(self.label_ids)
+        if math.prod(padded.shape) > (most := min(MOST_VOXELS, MOST_SCORES // classes)):
             raise ValueError(
-                f"{len(self.label_ids)} classes on {spaced} pass the limit of {MOST_SCORES:,} "
-                "scores; check the voxel size in the header, or train with a larger --spacing"
+                f"{padded} is past the limit of {most:,} voxels for {classes} classes; "
+                "check the voxel size in the header, or train with a larger --spacing"
             )
-        return spaced.with_shape(tuple(map(max, spaced.shape, self.patch)))
+        return padded
 
     def prepare(self, image: Volume) -> Volume:
         grid = self.working_grid(image.grid)

@@ -24,8 +24,8 @@ def compare_pools(trainings: list[dict[str, Any]], subjects: Sequence[str]) -> d
             "gain_over_seeds": t_interval((by_case - baseline).nanmean(1)),
             "dice_by_label": dice.nanmean((0, 1)).tolist(),
             "dice_by_case": by_case.nanmean(0).tolist(),
-            "hd95": _stack(trainings, pool, "hd95").nanmedian().item(),
-            "seconds_per_step": _stack(trainings, pool, "seconds_per_step").median().item(),
+            "hd95": _median(_stack(trainings, pool, "hd95")),
+            "seconds_per_step": _median(_stack(trainings, pool, "seconds_per_step")),
         }
     return pools
 
@@ -33,6 +33,11 @@ def compare_pools(trainings: list[dict[str, Any]], subjects: Sequence[str]) -> d
 def _stack(trainings: list[dict[str, Any]], pool: str, key: str) -> Tensor:
     values = [each[key] for each in trainings if each["pool"] == pool]
     return torch.tensor(values, dtype=torch.float64)
+
+
+def _median(values: Tensor) -> float:
+    """Of an even count, torch's is the lower of the middle two."""
+    return (values.nanmedian() - (-values).nanmedian()).item() / 2
 
 
 def _over_subjects(scores: Tensor, subjects: Sequence[str]) -> Any:

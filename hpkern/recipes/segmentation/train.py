@@ -67,14 +67,15 @@ def train(settings: Settings, out: Path) -> dict[str, Any]:
         part: [{"case": case.name, "subject": case.subject} for case in members]
         for part, members in data.parts.items()
     }
-    with open_run(settings, out, splits) as run:
+    segmenter = dataclasses.asdict(data.segmenter)
+    with open_run(settings, out, {**splits, "segmenter": segmenter}) as run:
         patches = cases.Patches(data.parts["train"], data.segmenter, settings, run.scratch)
         seeds = range(settings.seed, settings.seed + settings.repeats)
         arm = functools.partial(_train_and_test, run, settings, data, patches)
         trainings = [arm(pool, seed) for seed in seeds for pool in settings.pool]
         results = {
             "note": data.note,
-            "segmenter": dataclasses.asdict(data.segmenter),
+            "segmenter": segmenter,
             "labels": data.label_names,
             "cases": {part: len(members) for part, members in splits.items()},
             "test": splits["test"],
