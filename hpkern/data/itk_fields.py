@@ -4,6 +4,7 @@ Such a field lies on the fixed image's grid. Its vector at a point leads to the 
 the moving image, in millimetres along L, P and S.
 """
 
+import gzip
 from pathlib import Path
 
 import numpy as np
@@ -71,13 +72,16 @@ def apply_field(field: Volume, moving: Volume) -> Volume:
 
 
 def write_field(path: Path, field: Volume) -> None:
+    """Save as .nii.gz."""
     vectors = field.values.float().movedim(0, -1)[:, :, :, None].numpy(force=True)
     if vectors.shape[2] == 1:  # ITK would read a 2D image, which cannot hold a 3D transform
         vectors = vectors.repeat(2, axis=2)
     image = nifti(vectors, field.affine, field.header)
     # Under the intent "displacement vector", ITK would take the components for RAS and flip them.
     image.header.set_intent("vector")
-    image.to_filename(path)
+    # Compressing smooth floats saves an eighth of the space, and takes longer than applying them.
+    with gzip.GzipFile(path, "wb", compresslevel=0, mtime=0) as file:
+        image.to_stream(file)
 
 
 def _moved(points: Tensor, vectors: Tensor, affine: np.ndarray) -> Tensor:

@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 
 import torch
-from monai.metrics import compute_hausdorff_distance
 from torch import Tensor
 
 
@@ -45,6 +44,8 @@ def _counts(values: Tensor, labels: Sequence[int]) -> Tensor:
 
 
 def _hd95(first: Tensor, second: Tensor, spacing: list[float]) -> float:
+    from monai.metrics import compute_hausdorff_distance  # takes seconds, and Dice needs none of it
+
     if not (first.any() and second.any()):
         return math.inf if first.any() or second.any() else math.nan
     # MONAI crops too, but only after making several floating-point copies of the whole volume.

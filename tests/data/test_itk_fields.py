@@ -28,15 +28,17 @@ def test_itk_warps_as_the_network_does(tmp_path, moving_grid, fixed_grid):
     write_volume(tmp_path / "moving.nii", moving)
     write_volume(tmp_path / "fixed.nii", noise(fixed_grid))
     write_field(
-        tmp_path / "field.nii", itk_field(displacement, moving_grid, moving_grid, fixed_grid)
+        tmp_path / "field.nii.gz", itk_field(displacement, moving_grid, moving_grid, fixed_grid)
     )
-    by_itk = itk_resample(*(tmp_path / f"{name}.nii" for name in ("moving", "fixed", "field")))
+    by_itk = itk_resample(
+        *(tmp_path / name for name in ("moving.nii", "fixed.nii", "field.nii.gz"))
+    )
     both = torch.stack([moving.values, torch.ones_like(moving.values)])
     warped, coverage = warp(both[None], displacement.values[None], "zeros")[0]
     inside = coverage > 1 - 1e-6
     assert inside.float().mean() > 0.6
     assert (by_itk - warped)[inside].abs().max() < 1e-4
-    header = nib.load(tmp_path / "field.nii").header
+    header = nib.load(tmp_path / "field.nii.gz").header
     assert (header["intent_code"], header.get_data_shape()) == (1007, (20, 24, 28, 1, 3))
 
 
@@ -51,9 +53,11 @@ def test_itk_gives_our_result_everywhere(tmp_path, moving_grid, fixed_grid):
     moving, fixed = read_volume(paths["image"]), read_volume(paths["fixed"])
     seen = fixed.grid.canonical().with_spacing((1.5, 1.5, 1.5))
     field = itk_field(smooth_field(seen, 1), seen, moving.grid, fixed.grid)
-    write_field(tmp_path / "field.nii", field)
+    write_field(tmp_path / "field.nii.gz", field)
     for name, volume in (("image", moving), ("labels", read_labels(paths["labels"]))):
-        by_itk = itk_resample(paths[name], paths["fixed"], tmp_path / "field.nii", name == "labels")
+        by_itk = itk_resample(
+            paths[name], paths["fixed"], tmp_path / "field.nii.gz", name == "labels"
+        )
         torch.testing.assert_close(apply_field(field, volume).values, by_itk, rtol=0, atol=1e-4)
 
 

@@ -3,6 +3,8 @@
 An alignment is a 4×4 matrix from the fixed image's millimetres to the moving image's.
 """
 
+import contextlib
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -57,9 +59,21 @@ def find_alignment(moving: Volume, fixed: Volume, centred: np.ndarray) -> Alignm
         rigid = max((coarse.refine(start, rigid=True) for start in starts), key=coarse.merit)
         return fine.assess(fine.refine(rigid, rigid=False))
 
-    best, other = best_from([np.eye(4), centred, upright]), best_from(turned)
+    with _one_thread():
+        best, other = best_from([np.eye(4), centred, upright]), best_from(turned)
     lead = other.agreement - best.agreement * (best.overlap >= LEAST_OVERLAP)
     return other if other.is_convincing and lead > _TURN_MUST_GAIN else best
+
+
+@contextlib.contextmanager
+def _one_thread() -> Iterator[None]:
+    """Between such small steps, torch's threads and those of SciPy's BLAS fight for cores."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 class _Comparison:

@@ -62,7 +62,7 @@ def register_files(
         targets[2].unlink(missing_ok=True)  # it would pass for a result of this field
     yield f"Registered with {registrar.name}; {folding:.2g}% of the voxels fold."
     if labels and fixed_labels:
-        yield f"Mean Dice: {_mean_dice(warped_labels, fixed_labels, labels):.3f}"
+        yield f"Mean Dice: {mean_dice(warped_labels, fixed_labels, labels):.3f}"
     yield f"Wrote {', '.join(map(str, wanted))}"
 
 
@@ -140,7 +140,7 @@ def _measures(alignment: Alignment) -> str:
     return f"details correlate by {alignment.agreement:.2f}, with {alignment.overlap:.0%} overlap"
 
 
-def _mean_dice(warped: Volume, fixed: Volume, moving: Volume) -> float:
+def mean_dice(warped: Volume, fixed: Volume, moving: Volume) -> float:
     """Over the labels that both images had, as Learn2Reg does."""
     shared = set(moving.values.unique().tolist()) & set(fixed.values.unique().tolist())
     scores = overlap.dice(warped.values, fixed.values, sorted(shared - {0}))
