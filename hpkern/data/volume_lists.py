@@ -113,7 +113,7 @@ def _twin_labels(image: Path) -> Path | None:
 
 def _label_names(entry: Any) -> dict[int, str]:
     """From {id: name}, nnU-Net's {name: id}, or Learn2Reg's {modality: {id: name}}."""
-    names = {}
+    names: dict[int, str] = {}
     for key, value in entry.items() if isinstance(entry, dict) else ():
         if isinstance(value, dict):
             names |= _label_names(value)

@@ -17,6 +17,7 @@ from hpkern.data.volume_cases import Case, VolumeSet
 from hpkern.data.volume_files import SUFFIXES, read_labels, read_volume
 from hpkern.data.volume_folders import from_folder
 from hpkern.data.volume_lists import from_json, from_table
+from hpkern.data.volumes import label_ids_in
 
 __all__ = [
     "Case",
@@ -60,9 +61,11 @@ def _listing_in(folder: Path) -> Path:
     files = sorted(each for each in folder.iterdir() if not each.name.startswith("."))
     listings = [each for each in files if each.name.lower().endswith("dataset.json")]
     listings = listings or [each for each in files if _lists_images(each)]
+    unpacked = (each for each in folder.glob("*/*dataset.json") if not each.name.startswith("."))
+    listings = listings or sorted(unpacked)  # an archive makes a folder of its own
     if len(listings) > 1:
         raise ValueError(
-            f"{folder} has several lists of cases, {[each.name for each in listings]}; "
+            f"{folder} has several lists of cases, {list(map(str, listings))}; "
             "pass the one you mean as the data"
         )
     return listings[0] if listings else folder
@@ -106,7 +109,7 @@ def check_volumes(found: VolumeSet, need_labels: bool) -> Survey:
     problems = [*found.problems, *_conflicts(cases)]
     problems += [problem for each in findings for problem in each.problems]
     unlabelled = [case for case in found.cases if case.labels is None]
-    label_ids = sorted(set().union(*(each.label_ids for each in findings)) - {0})
+    label_ids = sorted(set().union(*(each.label_ids for each in findings)))
     if len(unlabelled) < len(found.cases):
         problems += [f"{case.image} has no labels" for case in unlabelled]
         if not label_ids and not problems:
@@ -130,7 +133,8 @@ class _Findings(NamedTuple):
 
 
 def _inspect(case: Case) -> _Findings:
-    grid, ids, problems = None, [], []
+    grid, problems = None, []
+    ids: list[int] = []
     try:
         image = read_volume(case.image, case.items[0])
         grid = image.grid
@@ -140,28 +144,27 @@ def _inspect(case: Case) -> _Findings:
         problems.append(str(error))
     try:
         if case.labels:
-            labels = read_labels(case.labels, case.items[1], grid and (case.image, grid)).values
-            counted = labels.dtype == torch.uint8
-            ids = (
-                labels.flatten().bincount().nonzero()[:, 0] if counted else labels.unique()
-            ).tolist()
+            owner = (case.image, grid) if grid else None
+            ids = label_ids_in(read_labels(case.labels, case.items[1], owner))
     except ValueError as error:
         problems.append(str(error))
-    if len(ids) > MOST_LABELS + 1:
+    if len(ids) > MOST_LABELS:
         problems.append(
             f"{case.labels} holds {len(ids)} different values, but a set may have "
             f"{MOST_LABELS} labels at most; is it an image?"
         )
-    return _Findings(grid, ids[: MOST_LABELS + 2], problems)
+    return _Findings(grid, ids[: MOST_LABELS + 1], problems)
 
 
 def _conflicts(cases: Sequence[Case]) -> list[str]:
     images = Counter((os.path.normpath(case.image), case.items) for case in cases)
     problems = [f"{image} is listed {n} times" for (image, _), n in images.items() if n > 1]
-    named, parts = defaultdict(set), defaultdict(set)
+    named: dict[str, set[str]] = defaultdict(set)
+    parts: dict[str, set[str]] = defaultdict(set)
     for case in cases:
         named[case.name].add(str(case.image))
-        parts[case.subject] |= {case.part} - {None, "atlas"}
+        if case.part and case.part != "atlas":
+            parts[case.subject].add(case.part)
     problems += [f"{sorted(files)} share one name" for files in named.values() if len(files) > 1]
     problems += [
         f"the subject {subject} is in more than one part of the split: {sorted(among)}"

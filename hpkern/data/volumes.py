@@ -12,7 +12,7 @@ from torch import Tensor
 
 from hpkern.data.grids import MOST_VOXELS, Grid
 
-__all__ = ["Grid", "Volume", "normalize", "resample", "sample", "slabs"]
+__all__ = ["Grid", "Volume", "label_ids_in", "normalize", "resample", "sample", "slabs"]
 
 _CLIPPED_PERCENT = 0.5
 _SLAB_VOXELS = 2**18
@@ -36,6 +36,13 @@ class Volume:
     def to(self, values: Tensor) -> "Volume":
         """Other values on the same grid."""
         return Volume(values, self.affine, self.header)
+
+
+def label_ids_in(labels: Volume) -> list[int]:
+    """Sorted, without the background's 0."""
+    values = labels.values.flatten()
+    ids = values.bincount().nonzero()[:, 0] if values.dtype == torch.uint8 else values.unique()
+    return ids[ids != 0].tolist()
 
 
 def normalize(image: Volume) -> Volume:

@@ -81,6 +81,14 @@ def test_learn2reg_holds_out_its_validation_pairs(tmp_path):
     assert found.label_names == {1: "liver"}
 
 
+def test_a_set_is_found_in_the_folder_it_was_unpacked_into(tmp_path):
+    decathlon(tmp_path / "Task04", [1, 3])
+    assert checked(tmp_path).label_names[2] == "Tail"
+    decathlon(tmp_path / "Task05", [1, 3])
+    with pytest.raises(ValueError, match=r"several lists.*Task04.*Task05"):
+        find_volumes(tmp_path)
+
+
 def test_nnunet(tmp_path):
     make(tmp_path, "imagesTr/a_1_0000.nii", "imagesTr/a_11_0000.nii")
     make(tmp_path, "labelsTr/a_1.nii", "labelsTr/a_11.nii")

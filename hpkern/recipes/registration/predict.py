@@ -11,7 +11,7 @@ import torch
 from hpkern import _files
 from hpkern.data.itk_fields import apply_field, itk_affine, itk_field, write_field
 from hpkern.data.volume_files import naming, read_labels, read_volume, write_volume
-from hpkern.data.volumes import Grid, Volume, normalize
+from hpkern.data.volumes import Grid, Volume, label_ids_in, normalize
 from hpkern.metrics import jacobian, overlap
 from hpkern.recipes.registration.alignment import (
     LEAST_AGREEMENT,
@@ -142,6 +142,10 @@ def _measures(alignment: Alignment) -> str:
 
 def mean_dice(warped: Volume, fixed: Volume, moving: Volume) -> float:
     """Over the labels that both images had, as Learn2Reg does."""
-    shared = set(moving.values.unique().tolist()) & set(fixed.values.unique().tolist())
-    scores = overlap.dice(warped.values, fixed.values, sorted(shared - {0}))
+    had, wanted = set(label_ids_in(moving)), set(label_ids_in(fixed))
+    ids = sorted(had | wanted | {0})  # renumbered, since an atlas's ids can run to billions
+    ours, theirs = (
+        torch.searchsorted(torch.tensor(ids), each.values.long()) for each in (warped, fixed)
+    )
+    scores = overlap.dice(ours, theirs, [ids.index(each) for each in had & wanted])
     return float(torch.tensor(scores).mean())
