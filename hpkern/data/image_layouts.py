@@ -22,8 +22,8 @@ COLUMNS = {
     "path": ("image path", "file path", "file", "file name", "image file", "image", "image name"),
     "label": ("class", "class name", "diagnosis", "category", "target"),
     "group": (
-        *("group id", "patient", "patient id", "subject", "subject id"),
-        *("case", "case id", "animal", "animal id", "slide", "slide id"),
+        *("group id", "patient", "patient id", "patient number", "patient no"),
+        *("subject", "subject id", "case", "case id", "animal", "animal id", "slide", "slide id"),
     ),
     "site": ("site id", "centre", "center", "hospital", "lab"),
     "mask": ("mask path", "mask file", "segmentation", "annotation"),
@@ -64,7 +64,7 @@ def _from_table(table: Path) -> list[Record]:
     records, missing = [], []
     for row in read_table(table, COLUMNS, required=["path"]):
         files = {
-            column: table.parent / Path(row[column].replace("\\", "/")).expanduser()
+            column: table.parent / _expanded(row[column].replace("\\", "/"))
             for column in ("path", "mask")
             if row.get(column)
         }
@@ -84,6 +84,11 @@ def _from_table(table: Path) -> list[Record]:
     if missing:
         raise FileNotFoundError(some_of(missing, "\n"))
     return records
+
+
+def _expanded(name: str) -> Path:
+    """A file's own name may start with a tilde."""
+    return Path(name).expanduser() if name.startswith("~/") else Path(name)
 
 
 def _from_folder(folder: Path) -> Found:
@@ -175,6 +180,7 @@ def _labelled_by_folder(images: Sequence[Path], classes: Path, folder: Path) -> 
     if subfolders := _subfolders(classes):
         _refuse_loose_images(classes)
         _require_images(subfolders)
+    _refuse_masks(images, classes)
     records = []
     for image in images:
         parts = image.relative_to(classes).parts[:-1]
@@ -246,6 +252,22 @@ def _loose_images(folder: Path) -> list[Path]:
 def _refuse_loose_images(folder: Path) -> None:
     if loose := _loose_images(folder):
         raise ValueError(f"these images lie beside the class folders, in none: {some_of(loose)}")
+
+
+def _refuse_masks(images: Sequence[Path], classes: Path) -> None:
+    """Some public sets keep them in the class folders, where they would be trained on as images."""
+    stems = {(image.parent, image.stem.casefold()) for image in images}
+
+    def is_mask(image: Path) -> bool:
+        stem, endings = _MASK_ENDING.subn("", image.stem.casefold())
+        folders = [name.casefold() for name in image.relative_to(classes).parts[1:-1]]
+        return "masks" in folders or (endings > 0 and (image.parent, stem) in stems)
+
+    if masks := list(filter(is_mask, images)):
+        raise ValueError(
+            f"these files among the images look like masks: {some_of(masks)}. Keep the two "
+            "in the folders images/ and masks/, or give a CSV file with the columns path and mask"
+        )
 
 
 def _require_images(classes: Iterable[Path]) -> None:

@@ -1,5 +1,6 @@
 """CSV files: reading those that people save, and writing ones that are safe in a spreadsheet."""
 
+import codecs
 import csv
 import io
 import itertools
@@ -10,6 +11,7 @@ from pathlib import Path
 MOST_BYTES = 2**29
 _SEPARATORS = ",;\t|"
 _HEADER_WITHIN = 50  # rows that are not empty
+_END = "\0"  # a last line of our own, which a quote that is never closed swallows
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
 Columns = Mapping[str, Sequence[str]]
@@ -24,7 +26,7 @@ class Row(dict[str, str]):
 
 
 def read_table(path: Path, columns: Columns, required: Collection[str]) -> list[Row]:
-    """Return the rows of a UTF-8 CSV file, as text without surrounding spaces.
+    """Return the rows of a CSV file in UTF-8 or UTF-16, as text without surrounding spaces.
 
     `columns` maps each of our names to its aliases, the preferred first. Letter case, spaces and
     punctuation in a heading do not matter. The header is the line that names most of them, whatever
@@ -40,10 +42,14 @@ def read_table(path: Path, columns: Columns, required: Collection[str]) -> list[
             raise ValueError(f"{path} has two columns named {header[position]!r}; keep one")
     rows = []
     try:
-        for line, cells in _lines(text, separator, after=header_line):
+        for line, cells in _lines(f"{text}\n{_END}", separator, after=header_line):
+            if cells == [_END]:
+                break
             if cells == header:  # files joined end to end repeat it
                 continue
             place = f"{path}, line {line}"
+            if cells[-1].endswith(_END):
+                raise ValueError(f"{path}: a quote is left open in {cells[-1][:-1][:80]!r}")
             if any(cells[len(header) :]):
                 raise ValueError(
                     f"{place}: expected {len(header)} cells, got {len(cells)}: {cells}; "
@@ -81,10 +87,17 @@ def _inert(cell: object) -> object:
 def _read_text(path: Path) -> str:
     if (size := path.stat().st_size) > MOST_BYTES:
         raise ValueError(f"a table may have {MOST_BYTES:,} bytes at most; {path} has {size:,}")
+    content = path.read_bytes()
+    is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        return path.read_text(encoding="utf-8-sig")
+        text = content.decode("utf-16" if is_wide else "utf-8-sig")
     except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not UTF-8 text; save it as 'CSV UTF-8' ({error})") from None
+        cause = f"it has {error.object[max(error.start - 20, 0) : error.end]!r}"
+    else:
+        if _END not in text:
+            return text.replace("\r\n", "\n").replace("\r", "\n")
+        cause = "it has zero bytes"
+    raise ValueError(f"{path} is not UTF-8 text ({cause}); save it as 'CSV UTF-8'")
 
 
 def _lines(text: str, separator: str, after: int = 0) -> Iterator[tuple[int, list[str]]]:

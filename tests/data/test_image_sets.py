@@ -58,6 +58,19 @@ def test_nested_folders_give_top_classes_or_subtypes(tmp_path):
         load_images(tmp_path, 8, classes=4)
 
 
+@pytest.mark.parametrize("mask", ["a/a0_Mask.png", "a/masks/a0.png"])
+def test_masks_in_class_folders_are_not_taken_for_images(tmp_path, mask):
+    assert len(facts(draw(tmp_path, *TWO_CLASSES, "b/lung_seg.png"), "name")) == 9
+    with pytest.raises(ValueError, match=f"look like masks: .*{mask}"):
+        find_records(draw(tmp_path, mask))
+
+
+def test_a_patients_number_outranks_the_slide(tmp_path):
+    table = draw(tmp_path, "~1.png") / "set.csv"
+    table.write_text("path,label,slide,Patient No.\n~1.png,a,s,p")
+    assert facts(table, "group") == [("p",)]
+
+
 def test_train_and_test_folders_are_not_classes(tmp_path):
     draw(tmp_path, "Train/a/1.png", "Train/b/1.png", "test/a/1.png")
     assert facts(tmp_path, "label") == [("a",), ("b",), ("a",)]

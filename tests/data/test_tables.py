@@ -36,6 +36,16 @@ def test_every_way_of_saving_gives_the_same_text(read, above, separator, end, he
     assert read(mark + (above + body).replace("\n", end)) == ROWS
 
 
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_excels_unicode_text(read, encoding):
+    text = "\ufeff" + CLEAN.replace("NA", "bénin").replace(",", "\t").replace("\n", "\r\n")
+    assert read(text.encode(encoding)) == [ROWS[0] | {"label": "bénin"}, ROWS[1]]
+
+
+def test_a_note_may_have_several_lines(read):
+    assert len(read('path,label,notes\na,b,"one,\ntwo"\nc,d,"three\n"')) == 2
+
+
 def test_the_preferred_alias_wins_and_absent_columns_are_left_out(read):
     assert read("slide,label,patient ID,path\ns,x,p,a\n")[0]["group"] == "p"
     assert read("notes,label,path\nfine,x,a\n") == [{"path": "a", "label": "x"}]
@@ -59,7 +69,9 @@ def test_joined_files_and_short_rows(read):
         ("title\n\npath,label\na,\n", "line 4: the cell for 'label' is empty"),
         ("path,label\na,b,c\n", "line 2: expected 2 cells, got 3"),
         ('path,label\na,"b\nc,d\n', "quote is left open"),
-        (CLEAN.encode("utf-16"), "not UTF-8"),
+        ('path,label,notes\na,b,"5 cm\nc,d,\n', "quote is left open in '5 cm"),
+        ("path,label\na,bénin\n".encode("cp1252"), r"not UTF-8 .*a,b\\xe9.*save it as 'CSV UTF-8'"),
+        (CLEAN.encode("utf-16-le"), "not UTF-8 .*zero bytes.*save it as"),
     ],
 )
 def test_bad_tables_name_the_cause(read, content, message):
