@@ -124,7 +124,7 @@ def normalize_files(
             with _files.writing(targets[source], overwrite) as draft:
                 # Tissue hardly compresses, and the default level takes several times as long.
                 Image.fromarray(after).save(draft, compress_level=1)
-        except (ValueError, OSError) as error:
+        except Exception as error:  # a decoder can raise anything, and one image can exhaust memory
             return Outcome(
                 source, str(error) if str(source) in str(error) else f"{source}: {error}"
             )

@@ -74,6 +74,18 @@ def test_bad_and_blank_files_are_reported_and_the_rest_is_written(options):
     assert set(contents("out")) == {"a/x.png", "a/[glass]\nå.png", SHEET_NAME}
 
 
+def test_an_image_that_exhausts_memory_does_not_lose_the_rest(monkeypatch):
+    def read(path):
+        if path.suffix == ".JPG":
+            raise MemoryError("cannot allocate")
+        return read_image(path)
+
+    monkeypatch.setattr("hpkern.cli.stain_files.read_image", read)
+    result = normalize("tiles --out out")
+    assert result.exit_code == 1 and "x.JPG: cannot allocate" in result.stderr
+    assert set(contents("out")) == {"a/x.png", "b/x.png", SHEET_NAME}
+
+
 def test_earlier_results_are_kept_unless_asked():
     normalize("tiles --out out")
     Path("out/a/x.png").unlink()
