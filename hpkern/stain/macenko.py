@@ -19,13 +19,19 @@ _WHITE, _LEAST_DENSITY, _TAIL = 240, 0.15, 0.01
 _LEAST_ANGLE, _LEAST_RED = np.radians(10), 0.3
 _MOST_PIXELS_PER_TISSUE_PIXEL = 4  # or in a nearly empty image the percentile would be glass's
 
+# Within these limits an image is ordinary tissue, whose gaps get the textbook result. In 33 MoNuSeg
+# images, glass was at most 0.11 of the pixels, and the map multiplied noise by at most 2.9.
+_MOST_GAPS, _MOST_NOISE_GAIN = 0.25, 4.0
+_GLANCED_PIXELS = 32 * 32
+
 
 class Macenko(MatchingNormalizer):
     """Replace an image's haematoxylin and eosin with the template's, in colour and in strength.
 
     With densities −ln((v + 1) / 240), the stains are the 1st and 99th percentile directions in the
     main plane of the pixels that reach 0.15 in all channels. Each stain's amount is scaled so that
-    its 99th percentile is the template's. The fused colour kernel applies the result.
+    its 99th percentile is the template's. The fused colour kernel applies the result. Glass is not
+    changed, except for the small gaps in an image of ordinary tissue that is measured on its own.
 
     `fit()` without a template takes the customary reference stains. `template` and `source` have a
     row for each stain: its RGB density, then that percentile, which is 0 if the stain is absent.
@@ -67,7 +73,20 @@ class Macenko(MatchingNormalizer):
         gain = np.divide(template[:, 3:], maxima, out=np.ones_like(maxima), where=maxima > 0)
         matrix = _unmixing(source[..., :3]) @ (np.minimum(gain, self.max_gain) * template[:, :3])
         matrices = torch.from_numpy(matrix.astype(np.float32)).expand(len(images), 3, 3)
-        return log_affine(images, matrices, 1 / 255, _WHITE / 255)
+        result = log_affine(images, matrices, 1 / 255, _WHITE / 255)
+        if self.source is not None:  # or a seam would show beside every blank tile
+            pixels.restore_glass(images, result)
+        else:
+            for index in np.flatnonzero(_spoils_glass(images, matrix)):
+                pixels.restore_glass(images[index, None], result[index, None])
+        return result
+
+
+def _spoils_glass(images: Tensor, matrix: np.ndarray) -> np.ndarray:
+    """Which images have more glass than gaps in tissue, or a map that would speckle it."""
+    green = pixels.to_levels(pixels.thin_out(images, _GLANCED_PIXELS))[:, 1:2]
+    glass = pixels.sums(green.gt_(pixels.GLASS_LEVEL - 0.5))[:, 0] / green.shape[2]
+    return (glass > _MOST_GAPS) | (np.linalg.norm(matrix, axis=1).max(1) > _MOST_NOISE_GAIN)
 
 
 def _two_stains(density: Tensor) -> tuple[np.ndarray, np.ndarray]:

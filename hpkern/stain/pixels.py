@@ -20,6 +20,7 @@ FEWEST_PIXELS = 16
 
 _LEAST_TISSUE_SHARE = 0.01
 _GLANCE_STEP = 16
+_REACH_PER_LEVEL = 4  # of green below glass
 _CPU_BLOCK_PIXELS = 1 << 17  # so that temporaries stay in the cache; tuned on Zen 5
 _GPU_BLOCK_PIXELS = 1 << 22  # not tuned
 
@@ -59,6 +60,37 @@ def spare_glass(levels: Tensor, changed: Tensor) -> Tensor:
     """Fade a change out between the palest tissue and glass, in place."""
     weight = (GLASS_LEVEL - levels[:, 1:2]).div_(GLASS_LEVEL - TISSUE_LEVEL).clamp_(0, 1)
     return torch.addcmul(levels, changed.clamp_(0, 255).sub_(levels), weight, out=changed)
+
+
+def restore_glass(images: Tensor, result: Tensor) -> None:
+    """Bound each pixel's change, in place, by a reach that shrinks to nothing at glass.
+
+    Unlike `spare_glass` it needs no floats, and so keeps up with the colour kernel.
+    """
+    white, glass, darkest = (
+        level if images.dtype == torch.uint8 else level / 255
+        for level in (255, GLASS_LEVEL, GLASS_LEVEL - 255 // _REACH_PER_LEVEL)
+    )
+    for block in blocks(images):
+        before = images[block]
+        reach = (glass - _green(before).clamp(darkest, glass)).mul_(_REACH_PER_LEVEL)
+        # before ∓ reach, in an order that cannot overflow a byte
+        lowest = torch.maximum(before, reach).sub_(reach)
+        result[block].clamp_(lowest, torch.minimum(before, white - reach).add_(reach))
+
+
+def _green(images: Tensor) -> Tensor:
+    """Against interleaved pixels a CPU broadcasts slowly, so there it fills all three channels."""
+    if not (images.is_cpu and images.stride(1) == 1):
+        return images[:, 1:2]
+    count, _, height, width = images.shape
+    rows = images.movedim(1, -1).reshape(-1, 3 * width)
+    alone = rows.new_empty(rows.numel() + 2)  # green, with zeros on both sides of each
+    alone[0] = alone[-1] = 0
+    mask = rows.new_tensor([0, 1, 0]).expand(width, 3).flatten()
+    torch.mul(rows, mask, out=alone[1:-1].view_as(rows))
+    filled = (alone[:-2] + alone[1:-1]).add_(alone[2:])
+    return filled.view(count, height, width, 3).movedim(-1, 1)
 
 
 def blocks(images: Tensor) -> Iterator[tuple[slice, slice, slice, slice]]:

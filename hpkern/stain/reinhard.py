@@ -1,6 +1,7 @@
 """Reinhard et al. 2001, in CIELAB and over tissue only."""
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from hpkern.stain import pixels
@@ -25,25 +26,36 @@ _ROOTS = np.linalg.inv(_LAB)
 
 _TYPICAL_LAB = np.array([66.0, 25, -15])  # subtracted, so that float32 variances keep their digits
 
+# Eosin's red density is under half its mean density, and haematoxylin's is over.
+_WHITE, _RED_EXCESS = 240, np.array([[5 / 6], [-1 / 6], [-1 / 6]])
+_LEAST_RED_EXCESS, _LEAST_NUCLEAR_SHARE = 0.03, 0.01
+_EOSIN_PIXELS = 1024  # enough to judge by
+
 
 class Reinhard(TableNormalizer):
     """Match the mean and the standard deviation of the tissue's L*, a* and b* to the template's.
 
-    Glass is neither measured nor changed. `template` and `source` have the means in their first row
-    and the deviations in their second.
+    Glass is neither measured nor changed. An image of eosin alone is matched to the template's
+    eosin, which is its tissue with more red than the mean. `template` and `source` have four rows:
+    the tissue's means and deviations, then the eosin's.
 
     Args:
         max_gain: The most that a deviation is multiplied by.
     """
 
-    statistics_shape = (2, 3)
+    statistics_shape = (4, 3)
     measured_pixels = 96 * 96
 
     def measure(self, levels: Tensor) -> np.ndarray:
         lab = pixels.mix(_to_roots(levels), _LAB, -_TYPICAL_LAB)
-        _, mean, covariance = pixels.moments(lab, pixels.is_tissue(levels))
-        deviation = np.sqrt(covariance.diagonal(0, 1, 2).clip(0))
-        return np.stack([mean + _TYPICAL_LAB - (16, 0, 0), deviation], 1)
+        tissue = pixels.is_tissue(levels)
+        step = max(levels.shape[2] // _EOSIN_PIXELS, 1)
+        few_levels, few_lab, few_tissue = (
+            x[..., ::step].contiguous() for x in (levels, lab, tissue)
+        )
+        is_redder, lacks_nuclei = _find_eosin(few_levels, few_tissue)
+        whole, eosin = _statistics(lab, tissue), _statistics(few_lab, is_redder)
+        return np.concatenate([whole, np.where(lacks_nuclei[:, None, None], whole, eosin)], 1)
 
     def check_template(self, statistics: np.ndarray) -> None:
         if statistics[1, 0] < 0.1:
@@ -51,8 +63,10 @@ class Reinhard(TableNormalizer):
 
     def compute(self, images: Tensor, source: np.ndarray, template: np.ndarray) -> Tensor:
         source = np.broadcast_to(source, (len(images), *self.statistics_shape))
-        gain = np.minimum(template[1] / np.maximum(source[:, 1], 1e-6), self.max_gain)
-        shift = template[0] + (16, 0, 0) - gain * (source[:, 0] + (16, 0, 0))
+        all_eosin = (source[:, :2] == source[:, 2:]).all((1, 2), keepdims=True)
+        target = np.where(all_eosin, template[2:], template[:2])
+        gain = np.minimum(target[:, 1] / np.maximum(source[:, 1], 1e-6), self.max_gain)
+        shift = target[:, 0] + (16, 0, 0) - gain * (source[:, 0] + (16, 0, 0))
         matrix, bias = (_LAB * gain[:, None]) @ _ROOTS, (shift[:, None] @ _ROOTS)[:, 0]
 
         def recolour(levels: Tensor, group: slice) -> Tensor:
@@ -60,6 +74,22 @@ class Reinhard(TableNormalizer):
             return pixels.spare_glass(levels, _from_roots(roots))
 
         return pixels.map_colours(images, recolour)
+
+
+def _statistics(lab: Tensor, weights: Tensor) -> np.ndarray:
+    _, mean, covariance = pixels.moments(lab, weights)
+    deviation = np.sqrt(covariance.diagonal(0, 1, 2).clip(0))
+    return np.stack([mean + _TYPICAL_LAB - (16, 0, 0), deviation], 1)
+
+
+def _find_eosin(levels: Tensor, tissue: Tensor) -> tuple[Tensor, np.ndarray]:
+    """The tissue with more red than its mean, and the images where hardly any has haematoxylin."""
+    red = levels[:, :1]
+    excess = pixels.mix(pixels.to_density(levels, _WHITE), _RED_EXCESS)
+    terms = torch.cat([tissue, red, excess.gt_(_LEAST_RED_EXCESS)], 1).mul_(tissue)
+    count, total_red, nuclear = pixels.sums(terms).T
+    mean_red = pixels.constant((total_red / count.clip(1))[:, None], red)
+    return tissue * (red >= mean_red), nuclear < _LEAST_NUCLEAR_SHARE * count
 
 
 def _to_roots(levels: Tensor) -> Tensor:

@@ -45,6 +45,13 @@ def test_macenko_agrees_with_torchstain_on_monuseg(real_data):
         assert distance(stain.Macenko().fit()(image), torchstain_macenko(image)) <= 2, path
 
 
+def test_macenko_spares_glass_without_changing_the_tissue():
+    image = tissue((1, 64, 64))[0]
+    image[:, :32] = glass(3, 32, 64)
+    result, is_tissue = stain.Macenko().fit()(image), image[1] <= 205
+    assert distance(result[:, is_tissue], torchstain_macenko(image)[:, is_tissue]) <= 2
+
+
 def test_macenko_runs_on_every_back_end(backend, device):
     images = tissue((2, 24, 32))
     expected = torch.stack([torchstain_macenko(each) for each in images])

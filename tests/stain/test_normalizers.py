@@ -60,14 +60,17 @@ def test_blank_tiles_come_back_unchanged_and_flagged(either_way):
 
 
 @matching
-def test_glass_beside_tissue_stays_glass(kind):
-    image = tissue((1, 64, 64), strengths=(0.6, 0.6))[0]
-    image[:, :32] = glass(3, 32, 64)
-    result = kind().fit(template())(image)[:, :32]
-    if kind is stain.Macenko:  # a linear map of densities, which scales glass's noise too
-        assert result.float().mean((1, 2)).min() > 240 and result.min() > 220
-    else:
-        assert torch.equal(result, image[:, :32])
+@pytest.mark.parametrize(
+    ("rows", "strength", "per_slide"), [(32, 1, False), (4, 0.25, False), (4, 1, True)]
+)
+def test_glass_beside_tissue_stays_glass(kind, rows, strength, per_slide):
+    image = tissue((1, 64, 64), strengths=(strength, strength))
+    image[..., :rows, :] = glass(3, rows, 64)
+    normalizer = kind().fit(template()).fit_source(image if per_slide else None)
+    for each in image, image.contiguous(memory_format=torch.channels_last):
+        result = normalizer(each)
+        assert torch.equal(result[..., :rows, :], image[..., :rows, :])
+        assert distance(255 * normalizer(each / 255), result) <= 1 < distance(result, image)
 
 
 @given(count=st.integers(2, 4), height=st.integers(5, 70), width=st.integers(5, 70))
@@ -79,7 +82,7 @@ def test_no_image_depends_on_its_batch_mates(either_way, count, height, width):
         assert torch.equal(either_way(batch), torch.stack([either_way(each) for each in batch]))
 
 
-@pytest.mark.parametrize("kind", [stain.Macenko, stain.LUT])
+@matching
 @pytest.mark.parametrize("haematoxylin", [0, 0.02, 0.05])
 @pytest.mark.parametrize("eosin", [0.5, 1.5])
 def test_a_nearly_eosin_only_tile_stays_pink(kind, haematoxylin, eosin):
@@ -203,12 +206,16 @@ def test_flat_and_tiny_images_give_colours(normalizer, colours, side):
 
 @matching
 def test_a_slides_tiles_show_no_seams(kind):
-    slide = tissue((1, 64, 192))[0]
-    slide[:, 1:, 128:] = 240  # the last tile has a sliver of tissue
-    slide[:, :, 128:][:, 0, 32:] = 240
+    slide = tissue((1, 64, 256))[0]
+    sliver = slide[:, 0, 128:160].clone()
+    slide[:, :, 128:] = glass(3, 64, 128)  # the third tile has a sliver of tissue, the last none
+    slide[:, 0, 128:160] = sliver
     tiles = slide.split(64, 2)
     normalizer = kind().fit(template()).fit_source(iter(tiles))
     assert torch.equal(torch.cat([normalizer(each) for each in tiles], 2), normalizer(slide))
+    interleaved = slide.movedim(0, -1).contiguous().movedim(-1, 0)
+    for view in lambda x: x[:, 1:, 3::2], lambda x: x.mT, lambda x: x[:, :, :1]:
+        assert distance(normalizer(view(interleaved)), normalizer(view(slide))) <= 1
     assert torch.equal(normalizer.fit_source(None)(slide), kind().fit(template())(slide))
 
 
