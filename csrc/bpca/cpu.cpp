@@ -1,7 +1,8 @@
 // The passes over the volume. A task takes a chunk of one sample, tile by tile (tile.h): it reads
 // each input once, computes across blocks in the lanes of float32 vectors (float64 for float64),
 // and writes each output once. A tile's sums are added to the chunk's in float64.
-#include "bpca/kernels.h"
+#include <algorithm>
+
 #include "bpca/tile.h"
 #include "common/parallel.h"
 
@@ -217,15 +218,19 @@ struct Chunk {
   }
 };
 
-// Splits each sample of x into `chunks` ranges of whole tiles.
+// Splits each sample of x into `chunks` ranges of whole tiles. With two `rounds`, no two neighbours
+// run at once.
 template <class Body>
-void for_each_chunk(const Launch& launch, const Tensor& x, int64_t chunks, Body body) {
+void for_each_chunk(const Launch& launch, const Tensor& x, int64_t chunks, int rounds, Body body) {
   const int64_t blocks = blocks_of(x), tiles = ceil_div(blocks, kTileBlocks);
-  parallel_for(launch, x.size[0] * chunks, x.size[0] * blocks * taps_of(x), [&](int64_t task) {
-    const int64_t index = task % chunks;
-    const auto edge = [&](int64_t i) { return std::min(blocks, tiles * i / chunks * kTileBlocks); };
-    body(Chunk{task / chunks, index, edge(index), edge(index + 1)});
-  });
+  const auto edge = [&](int64_t i) { return std::min(blocks, tiles * i / chunks * kTileBlocks); };
+  for (int round = 0; round < rounds; ++round) {
+    const int64_t count = ceil_div(chunks - round, rounds);
+    parallel_for(launch, x.size[0] * count, x.size[0] * blocks * taps_of(x), [&](int64_t task) {
+      const int64_t index = task % count * rounds + round;
+      body(Chunk{task / count, index, edge(index), edge(index + 1)});
+    });
+  }
 }
 
 // Enough to keep the threads even, for passes whose result does not depend on the split.
@@ -233,57 +238,71 @@ int64_t even_chunks(const Launch& launch, const Tensor& x) {
   return x.size[0] % launch.workers && x.size[0] < 8 * launch.workers ? launch.workers : 1;
 }
 
+// So long that only neighbours share a voxel. Their number fixes the order of its additions, so it
+// does not depend on the threads.
+int64_t overlapping_chunks(const Windows& x) {
+  constexpr int64_t kFewestTiles = 16;
+  int64_t reach = 0;  // in blocks
+  for (int index = 0; index < 4; ++index) {
+    const Windows::Axis& axis = x.axes[index];
+    const int64_t count = x.size[1 + index];
+    reach = reach * count + std::min((axis.kernel - 1) * axis.dilation / axis.step, count - 1);
+  }
+  const int64_t tiles = std::max(ceil_div(reach, kTileBlocks), kFewestTiles);
+  return std::max<int64_t>(ceil_div(blocks_of(x), kTileBlocks) / tiles, 1);
+}
+
 // The projection that a pass makes of each tile it reads, if it was given y.
-template <class T>
+template <class R>
 class Projector {
  public:
-  Projector(const Blocks<T>& y, int64_t sample, int taps, Coefficients mean, Coefficients vector)
-      : mean(of_sample<Real<T>>(mean, sample, taps)),
+  Projector(const Blocks<R>* y, int64_t sample, int taps, Coefficients mean, Coefficients vector)
+      : mean(of_sample<R>(mean, sample, taps)),
         y_(y),
         sample_(sample),
-        vector_(of_sample<Real<T>>(vector, sample, taps)),
+        vector_(of_sample<R>(vector, sample, taps)),
         scores_(y ? 1 : 0) {}
 
-  void operator()(Tile<Real<T>>& x, int64_t first) {
+  void operator()(Tile<R>& x, int64_t first) {
     if (!y_) return;
     project_tile(x, mean.data(), vector_.data(), scores_);
-    y_.write(sample_, first, scores_);
+    y_->write(sample_, first, scores_);
   }
 
-  const std::vector<Real<T>> mean;
+  const std::vector<R> mean;
 
  private:
-  const Blocks<T>& y_;
+  const Blocks<R>* y_;
   int64_t sample_;
-  std::vector<Real<T>> vector_;
-  Tile<Real<T>> scores_;
+  std::vector<R> vector_;
+  Tile<R> scores_;
 };
 
 }  // namespace
 
-void moments(Launch launch, Tensor x, Tensor sums, bool shared, Tensor y, Tensor mean,
+void moments(Launch launch, Windows x, Tensor sums, bool shared, Tensor y, Tensor mean,
              Tensor components, int j) {
-  dispatch_float(x.dtype, [&]<class T>() {
-    const Blocks<T> input(x), output(y);
-    const int taps = input.taps();
-    for_each_chunk(launch, x, sums.size[1], [&](Chunk chunk) {
-      Tile<Real<T>> tile(taps);
-      Projector<T> project(output, chunk.sample, taps, mean, {components, j});
+  dispatch_real(x.dtype, [&]<class R>() {
+    const auto input = open<R>(x), output = open_view<R>(y);
+    const int taps = taps_of(x);
+    for_each_chunk(launch, x, sums.size[1], 1, [&](Chunk chunk) {
+      Tile<R> tile(taps);
+      Projector<R> project(output.get(), chunk.sample, taps, mean, {components, j});
       double* const row = chunk.zeroed_row(sums);
-      MomentSums<Real<T>> moments(row, taps);
+      MomentSums<R> moments(row, taps);
       const int64_t leader = shared ? 0 : chunk.sample;
       for (int tap = 0; tap < taps; ++tap) {
-        moments.anchor(tap) = input.first_block(leader, tap);
+        moments.anchor(tap) = input->first_block(leader, tap);
         if (chunk.sample == leader && chunk.index == 0) {
           row[MomentRow{taps}.anchor(tap)] = moments.anchor(tap);
         }
       }
       chunk.for_each_tile([&](int64_t first, int count) {
-        input.read(chunk.sample, first, count, tile);
+        input->read(chunk.sample, first, count, tile);
         project(tile, first);
-        const Real<T> scale = rescaling(moments.centre(tile, 1));
+        const R scale = rescaling(moments.centre(tile, 1));
         if (scale != 1) {
-          input.read(chunk.sample, first, count, tile);
+          input->read(chunk.sample, first, count, tile);
           moments.centre(tile, scale);
         }
         moments.add_centred(tile, scale);
@@ -292,31 +311,31 @@ void moments(Launch launch, Tensor x, Tensor sums, bool shared, Tensor y, Tensor
   });
 }
 
-void project(Launch launch, Tensor x, Tensor y, Tensor mean, Tensor components, int j) {
-  dispatch_float(x.dtype, [&]<class T>() {
-    const Blocks<T> input(x), output(y);
-    for_each_chunk(launch, x, even_chunks(launch, x), [&](Chunk chunk) {
-      Tile<Real<T>> tile(input.taps());
-      Projector<T> project(output, chunk.sample, tile.taps, mean, {components, j});
+void project(Launch launch, Windows x, Tensor y, Tensor mean, Tensor components, int j) {
+  dispatch_real(x.dtype, [&]<class R>() {
+    const auto input = open<R>(x), output = open_view<R>(y);
+    for_each_chunk(launch, x, even_chunks(launch, x), 1, [&](Chunk chunk) {
+      Tile<R> tile(taps_of(x));
+      Projector<R> project(output.get(), chunk.sample, tile.taps, mean, {components, j});
       chunk.for_each_tile_backwards([&](int64_t first, int count) {
-        input.read(chunk.sample, first, count, tile);
+        input->read(chunk.sample, first, count, tile);
         project(tile, first);
       });
     });
   });
 }
 
-void correlate(Launch launch, Tensor x, Tensor g, Tensor sums, Tensor y, Tensor mean,
+void correlate(Launch launch, Windows x, Tensor g, Tensor sums, Tensor y, Tensor mean,
                Tensor components, int j) {
-  dispatch_float(x.dtype, [&]<class T>() {
-    const Blocks<T> input(x), weights(g), output(y);
-    for_each_chunk(launch, x, sums.size[1], [&](Chunk chunk) {
-      Tile<Real<T>> tile(input.taps()), scores(1);
-      Projector<T> project(output, chunk.sample, tile.taps, mean, {components, j});
+  dispatch_real(x.dtype, [&]<class R>() {
+    const auto input = open<R>(x), weights = open_view<R>(g), output = open_view<R>(y);
+    for_each_chunk(launch, x, sums.size[1], 1, [&](Chunk chunk) {
+      Tile<R> tile(taps_of(x)), scores(1);
+      Projector<R> project(output.get(), chunk.sample, tile.taps, mean, {components, j});
       double* const row = chunk.zeroed_row(sums);
       chunk.for_each_tile([&](int64_t first, int count) {
-        input.read(chunk.sample, first, count, tile);
-        weights.read(chunk.sample, first, count, scores);
+        input->read(chunk.sample, first, count, tile);
+        weights->read(chunk.sample, first, count, scores);
         project(tile, first);
         correlate_tile(tile, scores, project.mean.data(), row);
       });
@@ -324,23 +343,22 @@ void correlate(Launch launch, Tensor x, Tensor g, Tensor sums, Tensor y, Tensor 
   });
 }
 
-void expand(Launch launch, Tensor out, Tensor g, Tensor components, int j, Tensor offset, Tensor x,
-            Tensor mean, Tensor twist) {
-  dispatch_float(out.dtype, [&]<class T>() {
-    const Blocks<T> output(out), weights(g), input(x);
-    for_each_chunk(launch, out, even_chunks(launch, out), [&](Chunk chunk) {
-      Tile<Real<T>> tile(output.taps()), scores(1);
-      const auto row = [&](Coefficients all) {
-        return of_sample<Real<T>>(all, chunk.sample, tile.taps);
-      };
+void expand(Launch launch, Windows out, Tensor g, Tensor components, int j, Tensor offset,
+            Windows x, Tensor mean, Tensor twist) {
+  dispatch_real(out.dtype, [&]<class R>() {
+    const auto output = open<R>(out), weights = open_view<R>(g), input = open<R>(x);
+    const int64_t chunks = out.is_view ? even_chunks(launch, out) : overlapping_chunks(out);
+    for_each_chunk(launch, out, chunks, out.is_view ? 1 : 2, [&](Chunk chunk) {
+      Tile<R> tile(taps_of(out)), scores(1);
+      const auto row = [&](Coefficients all) { return of_sample<R>(all, chunk.sample, tile.taps); };
       const auto vector = row({components, j}), shift = row(offset), centre = row(mean),
                  turn = row(twist);
       chunk.for_each_tile_backwards([&](int64_t first, int count) {
-        if (input) input.read(chunk.sample, first, count, tile);
-        weights.read(chunk.sample, first, count, scores);
+        if (input) input->read(chunk.sample, first, count, tile);
+        weights->read(chunk.sample, first, count, scores);
         expand_tile(scores, vector.data(), shift.data(), centre.data(),
                     input ? turn.data() : nullptr, tile);
-        output.write(chunk.sample, first, tile);
+        output->write(chunk.sample, first, tile);
       });
     });
   });

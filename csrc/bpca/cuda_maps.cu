@@ -54,7 +54,7 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-void project(Launch launch, Tensor x, Tensor y, Tensor mean, Tensor components, int j) {
+void project(Launch launch, Windows x, Tensor y, Tensor mean, Tensor components, int j) {
   const Coefficients means(mean), vectors(components, j);
   dispatch_strip(
       x, {},
@@ -72,8 +72,8 @@ void project(Launch launch, Tensor x, Tensor y, Tensor mean, Tensor components, 
       });
 }
 
-void expand(Launch launch, Tensor out, Tensor g, Tensor components, int j, Tensor offset, Tensor x,
-            Tensor mean, Tensor twist) {
+void expand(Launch launch, Windows out, Tensor g, Tensor components, int j, Tensor offset,
+            Windows x, Tensor mean, Tensor twist) {
   const Coefficients vectors(components, j), offsets(offset), means(mean), twists(twist);
   dispatch_strip(
       out, x,

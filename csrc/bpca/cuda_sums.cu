@@ -140,7 +140,7 @@ __global__ void __launch_bounds__(kThreads, kResident)
 
 }  // namespace
 
-void moments(Launch launch, Tensor x, Tensor sums, bool shared, Tensor y, Tensor mean,
+void moments(Launch launch, Windows x, Tensor sums, bool shared, Tensor y, Tensor mean,
              Tensor components, int j) {
   const Chunks chunks(sums);
   dispatch_strip(
@@ -159,7 +159,7 @@ void moments(Launch launch, Tensor x, Tensor sums, bool shared, Tensor y, Tensor
       });
 }
 
-void correlate(Launch launch, Tensor x, Tensor g, Tensor sums, Tensor y, Tensor mean,
+void correlate(Launch launch, Windows x, Tensor g, Tensor sums, Tensor y, Tensor mean,
                Tensor components, int j) {
   const Chunks chunks(sums);
   dispatch_strip(

@@ -15,20 +15,33 @@
 
 namespace hpkern::bpca {
 
+// x or out. Besides a view of blocks, the CPU takes any windows of a volume: a position outside it
+// stands for the nearest voxel, and `out` is added to. They have a view's sizes, but no strides.
+struct Windows : Tensor {
+  struct Axis {
+    int64_t size, stride;                     // the volume's
+    int64_t kernel, step, padding, dilation;  // the windows'
+  };
+
+  bool is_view = true;
+  Tensor volume;  // (N, A0, A1, A2, A3) voxels
+  Axis axes[4] = {};
+};
+
 // Sums moments as hpkern/ops/bpca/algebra.py lays them out, about each sample's first block, or
 // the batch's if `shared`. Given y, it also projects in the same pass.
-void moments(Launch, Tensor x, Tensor sums, bool shared, Tensor y, Tensor mean, Tensor components,
+void moments(Launch, Windows x, Tensor sums, bool shared, Tensor y, Tensor mean, Tensor components,
              int j);
 
 // y = xc . v
-void project(Launch, Tensor x, Tensor y, Tensor mean, Tensor components, int j);
+void project(Launch, Windows x, Tensor y, Tensor mean, Tensor components, int j);
 
 // Sums g xc (K entries), xc (K) and g (1). Given y, it also projects in the same pass.
-void correlate(Launch, Tensor x, Tensor g, Tensor sums, Tensor y, Tensor mean, Tensor components,
+void correlate(Launch, Windows x, Tensor g, Tensor sums, Tensor y, Tensor mean, Tensor components,
                int j);
 
 // out = g v + offset. Given x, it adds (xc . twist) v + (xc . v) twist.
-void expand(Launch, Tensor out, Tensor g, Tensor components, int j, Tensor offset, Tensor x,
+void expand(Launch, Windows out, Tensor g, Tensor components, int j, Tensor offset, Windows x,
             Tensor mean, Tensor twist);
 
 // From moments to each group's basis.

@@ -2,6 +2,7 @@
 // `team.each(n, body)` shares out body(0) ... body(n - 1) and waits for all of them.
 #pragma once
 
+#include <float.h>
 #include <math.h>
 
 #include "bpca/kernels.h"
@@ -11,6 +12,9 @@ namespace hpkern::bpca {
 
 inline constexpr int kSolverTaps = 32;
 inline constexpr int kLargestTeam = 1024;
+inline constexpr int kMostSweeps = 30;
+inline constexpr double kSettled =
+    1e-10;  // convergence is quadratic: one sweep takes this to rounding
 
 struct Workspace {
   double slices[kLargestTeam];
@@ -64,8 +68,6 @@ struct Moments {
 // at once. The eigenvalues end on the diagonal and their vectors in the rows of work.vectors.
 template <class Team>
 HPKERN_INLINE void diagonalise(Team team, Workspace& work, int bits) {
-  constexpr int kMostSweeps = 30;
-  constexpr double kSettled = 1e-10;  // convergence is quadratic: one sweep takes this to rounding
   const int order = 1 << bits, pairs = order / 2;
   double* const a = work.matrix;
   const auto rotate = [&](int pair, double& p, double& q) {
@@ -216,6 +218,7 @@ struct Adjoint {
   template <class R, class Team>
   HPKERN_INLINE void run(Team team, Workspace& work, int64_t group) const {
     constexpr double kNoise = sizeof(R) == 8 ? 1e-6 : 1e-4;  // gaps below this are damped
+    constexpr double kLargest = sizeof(R) == 8 ? DBL_MAX : FLT_MAX;
     const int taps = static_cast<int>(twist.size[1]);
     const double* const values = work.matrix;
     const double* const vectors = work.vectors;
@@ -238,7 +241,9 @@ struct Adjoint {
       for (int i = 0; i < taps; ++i) turn += work.weight[i] * vectors[i * taps + tap];
       const double shift =
           grad_mean.at<R>(group, tap) - work.total[2 * taps] * vectors[component * taps + tap];
-      twist.as<R>()[group * taps + tap] = static_cast<R>(turn / count);
+      turn /= count;  // it goes as 1 / x, so it can overflow where the gradient does not
+      twist.as<R>()[group * taps + tap] =
+          static_cast<R>(fabs(turn) > kLargest ? copysign(kLargest, turn) : turn);
       offset.as<R>()[group * taps + tap] = static_cast<R>(shift / count);
     });
   }
@@ -251,11 +256,8 @@ void for_each_group(const Launch& launch, const Step& step, int64_t groups, int6
 template <class Step>
 void run_step(const Launch& launch, const Step& step, const Tensor& result, int64_t rows) {
   check_solver_taps(result.size[1]);
-  if (result.dtype == DType::kFloat64) {
-    for_each_group<double>(launch, step, result.size[0], rows);
-  } else {
-    for_each_group<float>(launch, step, result.size[0], rows);
-  }
+  dispatch_real(result.dtype,
+                [&]<class R>() { for_each_group<R>(launch, step, result.size[0], rows); });
 }
 
 // Each extension includes this header in one file.

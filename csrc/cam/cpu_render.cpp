@@ -206,7 +206,7 @@ class Painter {
 void render(const Launch& launch, const Tensor& raw, const Tensor& partials, const Tensor& maps,
             const Tensor& blank, bool relu, bool normalize) {
   const Resize resize(raw, maps, relu);
-  dispatch_real(raw, [&]<class R>() {
+  dispatch_real(raw.dtype, [&]<class R>() {
     const auto write = [width = resize.x.target, size = resize.target_size(), result = maps.as<R>(),
                         flags = blank.as<bool>()](const Line<R> line) HPKERN_INLINE_LAMBDA {
       if (flags && line.index == 0) flags[line.map] = line.stretch.blank();
@@ -221,7 +221,7 @@ void render(const Launch& launch, const Tensor& raw, const Tensor& partials, con
 
 void overlay(const Launch& launch, const Tensor& raw, const Tensor& partials, const Tensor& images,
              const Tensor& table, const Tensor& overlays, float alpha) {
-  dispatch_real(raw, [&]<class R>() {
+  dispatch_real(raw.dtype, [&]<class R>() {
     for_each_line<R>(launch, raw, partials, Resize(raw, overlays, true), true,
                      [&] { return Painter<R>(images, table, overlays, alpha); });
   });

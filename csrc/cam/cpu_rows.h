@@ -93,13 +93,7 @@ class Rows {
   }
 
   HPKERN_INLINE static Vector permute(const R* values, Indices lanes) {
-#if defined(__AVX2__) && !defined(__clang__)
-    return __builtin_shuffle(simd::load<kLanes>(values), lanes);
-#else
-    Vector picked;
-    for (int lane = 0; lane < kLanes; ++lane) picked[lane] = values[lanes[lane]];
-    return picked;
-#endif
+    return simd::permute(simd::load<kLanes>(values), lanes);
   }
 
   const Resize resize_;

@@ -10,6 +10,9 @@
 namespace hpkern::cam {
 namespace {
 
+// More rows of weights than this would evict one another from a set of the L1 cache.
+constexpr int64_t kClassesAtOnce = 8;
+
 template <class T, class W>
 struct Tile {
   const T* features;
@@ -100,7 +103,7 @@ void sum_tiles(const Launch& launch, const Sum& sum, const T* features, const W*
   } else if (sum.features.position == 1 && sum.weights.position == PerElement) {
     kernel = sum_along_positions<simd::kLanes<Real<T>>, PerElement, T, W>;
   }
-  // A tile's sums for all classes stay in L1, and there are tiles for every thread.
+  // A tile stays in the caches while its classes go by, and there are tiles for every thread.
   const int64_t longest = std::clamp<int64_t>(4096 / sum.classes, 64, 2048);
   const int64_t wanted =
       std::max(ceil_div(sum.positions, longest), ceil_div(launch.workers, sum.images));
@@ -109,10 +112,15 @@ void sum_tiles(const Launch& launch, const Sum& sum, const T* features, const W*
   const int64_t work = sum.images * sum.classes * sum.channels * sum.positions;
   parallel_for(launch, sum.images * tiles, work / 4, [&](int64_t task) {
     const int64_t image = task / tiles, first = task % tiles * length;
-    kernel(sum, {features + image * sum.features.image + first * sum.features.position,
-                 weights + image * sum.weights.image + first * sum.weights.position,
-                 raw + image * sum.classes * sum.positions + first,
-                 std::min(length, sum.positions - first)});
+    Sum some = sum;
+    for (int64_t k = 0; k < sum.classes; k += kClassesAtOnce) {
+      some.classes = std::min(kClassesAtOnce, sum.classes - k);
+      kernel(some, {features + image * sum.features.image + first * sum.features.position,
+                    weights + image * sum.weights.image + k * sum.weights.klass +
+                        first * sum.weights.position,
+                    raw + (image * sum.classes + k) * sum.positions + first,
+                    std::min(length, sum.positions - first)});
+    }
   });
 }
 

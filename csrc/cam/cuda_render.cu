@@ -264,7 +264,7 @@ Maps<R> prepare(const Launch& launch, const Tensor& raw, const Tensor& partials,
 
 void render(const Launch& launch, const Tensor& raw, const Tensor& partials, const Tensor& maps,
             const Tensor& blank, bool relu, bool normalize) {
-  dispatch_real(raw, [&]<class R>() {
+  dispatch_real(raw.dtype, [&]<class R>() {
     const Resize resize(raw, maps, relu);
     const int64_t count = raw.size[0] * raw.size[1];
     const bool aligned = sizeof(R) == 4 && resize.x.target % kColumns == 0;
@@ -295,7 +295,7 @@ void overlay(const Launch& launch, const Tensor& raw, const Tensor& partials, co
       same_layout &&
       (reinterpret_cast<uintptr_t>(images.data) | stride[0] | stride[2] | resize.x.target) % 4 == 0;
   const Tiling tiling = choose_tiling(resize, count, aligned, launch.workers);
-  dispatch_real(raw, [&]<class R>() {
+  dispatch_real(raw.dtype, [&]<class R>() {
     device::launch_kernel(interleaved ? overlay_kernel<R, true> : overlay_kernel<R, false>,
                           count * tiling.blocks, kThreads, launch,
                           prepare<R>(launch, raw, partials, resize), tiling, pictures);

@@ -35,10 +35,4 @@ void dispatch_pair(const Tensor& features, const Tensor& weights, Body body) {
   });
 }
 
-template <class Body>
-void dispatch_real(const Tensor& raw, Body body) {
-  if (raw.dtype == DType::kFloat64) return body.template operator()<double>();
-  body.template operator()<float>();
-}
-
 }  // namespace hpkern::cam

@@ -74,21 +74,64 @@ constexpr int progression(int lane) {
   return Start + Step * lane;
 }
 
-template <int N, int Start>
+// Calls body.operator()<I>() for each I below Count.
+template <int Count, class Body>
+HPKERN_INLINE void unrolled(Body body) {
+  [&]<int... I>(std::integer_sequence<int, I...>) HPKERN_INLINE_LAMBDA {
+    (body.template operator()<I>(), ...);
+  }(std::make_integer_sequence<int, Count>{});
+}
+
+template <int N, int Count, int Start>
 constexpr int alternation(int lane) {
-  return (Start + lane) / 2 + (Start + lane) % 2 * N;
+  return (Start + lane) / Count + (Start + lane) % Count * N;
 }
 
-// Lanes Start, Start + 2, ... of `a` followed by `b`.
-template <int Start, class V>
-HPKERN_INLINE V every_other(V a, V b) {
-  return shuffle<kWidth<V>, progression<Start, 2>>(a, b);
+template <int N, auto Index>
+constexpr int within_pair(int lane) {
+  return Index(lane) % (2 * N);
 }
 
-// The first (Part 0) or second (Part 1) half of a0 b0 a1 b1 ...
-template <int Part, class V>
-HPKERN_INLINE V interleave(V a, V b) {
-  return shuffle<kWidth<V>, alternation<kWidth<V>, Part * kWidth<V>>>(a, b);
+template <int N, auto Index, bool FromPair>
+constexpr int between_pairs(int lane) {
+  return Index(lane) < 2 * N ? lane : FromPair ? N + lane : Index(lane) - N;
+}
+
+// Lane i of the result is lane Index(i) of up to four vectors laid end to end.
+template <auto Index, class V, int Count>
+HPKERN_INLINE V pick(const V (&vectors)[Count]) {
+  constexpr int N = kWidth<V>;
+  V picked = shuffle<N, within_pair<N, Index>>(vectors[0], vectors[Count > 1]);
+  if constexpr (Count > 2) {
+    V rest = vectors[2];
+    if constexpr (Count == 4) rest = shuffle<N, within_pair<N, Index>>(rest, vectors[3]);
+    picked = shuffle<N, between_pairs<N, Index, Count == 4>>(picked, rest);
+  }
+  return picked;
+}
+
+// Lanes Start, Start + Count, ... of the vectors laid end to end.
+template <int Start, class V, int Count>
+HPKERN_INLINE V every_nth(const V (&vectors)[Count]) {
+  return pick<progression<Start, Count>>(vectors);
+}
+
+// Vector number Part of a0 b0 ... a1 b1 ..., where a, b ... are the vectors.
+template <int Part, class V, int Count>
+HPKERN_INLINE V interleave(const V (&vectors)[Count]) {
+  return pick<alternation<kWidth<V>, Count, Part * kWidth<V>>>(vectors);
+}
+
+// Lane i of the result is values[lanes[i]].
+template <class V, class Indices>
+HPKERN_INLINE V permute(V values, Indices lanes) {
+#if defined(__AVX2__) && !defined(__clang__)
+  return __builtin_shuffle(values, lanes);
+#else
+  V picked;
+  for (int lane = 0; lane < kWidth<V>; ++lane) picked[lane] = values[lanes[lane]];
+  return picked;
+#endif
 }
 
 template <class V, class Combine>

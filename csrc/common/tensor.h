@@ -67,6 +67,13 @@ void dispatch_float(DType dtype, Body body) {
   }
 }
 
+// Calls body.operator()<R>() with the type in which that dtype is computed.
+template <class Body>
+void dispatch_real(DType dtype, Body body) {
+  if (dtype == DType::kFloat64) return body.template operator()<double>();
+  body.template operator()<float>();
+}
+
 HPKERN_INLINE constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 // Why this extension's kernels cannot run here, or "".

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from hpkern._runtime import native
+from hpkern._runtime.devices import common_device
 
 BACKENDS = ("cpu", "triton", "cuda", "reference")
 
@@ -95,11 +96,7 @@ def available(device: torch.device) -> list[str]:
 
 def resolve(name: str, first: Tensor, *others: Tensor | None) -> str:
     """Turn a requested name into a back end that can run on these tensors, or raise."""
-    device = first.device
-    for tensor in others:
-        if tensor is not None and tensor.device != device:
-            raise RuntimeError(f"expected tensors on one device, got {device} and {tensor.device}")
-    return _resolve(name, device)
+    return _resolve(name, common_device(first, *others))
 
 
 @functools.cache

@@ -1,7 +1,8 @@
 """Registering functions as torch.ops.hpkern operators."""
 
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,6 +13,8 @@ _LIBRARY = torch.library.Library("hpkern", "FRAGMENT")
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
+Result = TypeVar("Result")
+
 
 def define_operator(
     name: str,
@@ -20,13 +23,15 @@ def define_operator(
     backward: Callable[..., Any] | None = None,
     setup_context: Callable[..., None] | None = None,
     mutates: Sequence[str] = (),
+    check: Callable[..., object] = lambda *_: None,
 ) -> Callable[..., Any]:
     """Register torch.ops.hpkern.<name>, with the schema of `implementation`'s annotations.
 
     `fake` allocates the same outputs, strides included, without computing them. Without
     `backward`, differentiating the operator raises; PyTorch alone would warn and go on.
     An operator that `mutates` some arguments returns nothing and stays outside autograd.
-    Several outputs are a tuple: autograd does not look into a list.
+    Several outputs are a tuple: autograd does not look into a list. `check` refuses arguments that
+    the kernels cannot take, since anybody may call torch.ops; the public functions have their own.
 
     Returns a function of the same positional arguments. On plain tensors in eager mode it goes
     around the dispatcher, whose Python layers take longer than the kernels of a small input.
@@ -35,8 +40,12 @@ def define_operator(
     def refuse(*_: Any) -> NoReturn:
         raise RuntimeError(f"hpkern::{name} has no derivative; double backward is not supported")
 
+    def checked(*arguments: Any) -> Any:
+        check(*arguments)
+        return implementation(*arguments)
+
     _LIBRARY.define(name + torch.library.infer_schema(implementation, mutates_args=mutates))
-    _LIBRARY.impl(name, implementation, "CompositeExplicitAutograd")
+    _LIBRARY.impl(name, checked, "CompositeExplicitAutograd")
     operator = getattr(torch.ops.hpkern, name).default
     torch.library.register_fake(operator, fake, lib=_LIBRARY)
     if not mutates:
@@ -77,6 +86,29 @@ def define_operator(
                 requires_grad = requires_grad or each.requires_grad
         recorded = requires_grad and torch.is_grad_enabled() and not mutates
         return (function.apply if recorded else implementation)(*arguments)
+
+    return call
+
+
+def require(tensor: Tensor | None, name: str, shape: Sequence[int], dtype: torch.dtype) -> None:
+    """For an operator's `check`. None passes."""
+    if tensor is not None and (tensor.shape != tuple(shape) or tensor.dtype != dtype):
+        raise ValueError(
+            f"{name} must be {tuple(shape)} {dtype}, got {tuple(tensor.shape)} {tensor.dtype}"
+        )
+
+
+def remembered(function: Callable[..., Result]) -> Callable[..., Result]:
+    """Cache a function of shapes and options, which takes as long as a small input's kernels."""
+    cached = functools.lru_cache(maxsize=256, typed=True)(function)
+
+    def call(*arguments: Any) -> Result:
+        if not _is_captured():
+            try:
+                return cached(*arguments)
+            except TypeError:  # a list has no hash; any other cause comes back below
+                pass
+        return function(*arguments)
 
     return call
 

@@ -42,7 +42,10 @@ def obstacle(backend: str) -> str | None:
 
 
 class Kernels:
-    """An operation's native functions, taking tensors. The first argument sets the device."""
+    """An operation's native functions, taking tensors.
+
+    The first argument sets the device. Only the CPU's take a tuple there.
+    """
 
     def __init__(self, backend: str, operation: str) -> None:
         self._functions = getattr(extension(backend), operation)
@@ -53,8 +56,8 @@ class Kernels:
         return function
 
 
-def _call(function: Callable[..., Any], first: Tensor, *others: Any) -> Any:
-    index = first.get_device()
+def _call(function: Callable[..., Any], first: Tensor | tuple, *others: Any) -> Any:
+    index = -1 if isinstance(first, tuple) else first.get_device()
     if index < 0:
         return function((torch.get_num_threads(), 0), first, *others)
     launch = (multiprocessors(index), torch._C._cuda_getCurrentRawStream(index))  # as Inductor does

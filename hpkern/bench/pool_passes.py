@@ -10,7 +10,7 @@ from torch import Tensor
 from hpkern._runtime import backends
 from hpkern.bench.harness import Contender
 from hpkern.ops.bpca import algebra, blocks, operators
-from hpkern.ops.bpca.window import is_channels_last
+from hpkern.ops.bpca.tiling import is_channels_last
 
 # How many tensors of the input's size, and of the output's, each one reads or writes.
 _TRAFFIC = {
@@ -48,8 +48,8 @@ def _prepare(
     y, g = (blocks.as_scores(each, 0, 1, channels_last) for each in (y, grad))
     out = blocks.as_blocks(torch.empty_like(x), kernel, channels_last)
     x = blocks.as_blocks(x, kernel, channels_last)
-    moments = blocks.empty_sums(x, algebra.moment_entries(taps), backend)
-    sums = blocks.empty_sums(x, 2 * taps + 1, backend)
+    moments = blocks.empty_sums(y, algebra.moment_entries(taps), backend)
+    sums = blocks.empty_sums(y, 2 * taps + 1, backend)
     twist, offset, count = torch.empty_like(mean), torch.empty_like(mean), g[0].numel()
 
     kernels = backends.kernels(backend, "bpca")

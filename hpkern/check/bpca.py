@@ -81,5 +81,12 @@ CASES = [
         partial(_pool_and_unpool, kernel_size=3, stride=2, padding=1),
         (1, *_ODD[1:]),
     ),
+    _case(
+        "overlapping 1x3x3",
+        partial(HF.bpca_pool3d, kernel_size=(1, 3, 3), stride=2, padding=(0, 1, 1)),
+        (1, 20, 1, 7, 9),
+        torch.bfloat16,
+        channels_last=True,
+    ),
     _case("running 1x3x3", partial(_run_twice, kernel_size=(1, 3, 3)), _ODD),
 ]

@@ -7,10 +7,10 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor, nn
 
-from hpkern.ops.bpca import function, recall, running
-from hpkern.ops.bpca.algebra import real_dtype
-from hpkern.ops.bpca.function import Basis, Scope
-from hpkern.ops.bpca.window import Size, Window, parse_window
+from hpkern.ops.bpca import function, running
+from hpkern.ops.bpca.arguments import Scope, check_options
+from hpkern.ops.bpca.function import Basis
+from hpkern.ops.bpca.window import Size, Window, kernel_of, parse_window
 
 
 class _WindowLayer(nn.Module):
@@ -63,7 +63,7 @@ class _BPCAPool(_WindowLayer):
         sync: bool = False,
     ) -> None:
         super().__init__(kernel_size, stride, padding, dilation)
-        function.check_options(self._window(), scope, n_components)
+        check_options(self._window(), scope, n_components)
         if not isinstance(momentum, int | float) or not 0 <= momentum <= 1:
             raise ValueError(f"momentum must be a number from 0 to 1, got {momentum!r}")
         if track_running_stats and scope == "channel":
@@ -81,7 +81,7 @@ class _BPCAPool(_WindowLayer):
         self.momentum = momentum
         self.sync = sync
         if track_running_stats:
-            taps = math.prod(function.kernel_of(self._window()))
+            taps = math.prod(kernel_of(self._window()))
             for name, rows in (("mean", ()), ("components", (n_components,)), ("cov", (taps,))):
                 self.register_buffer(
                     f"running_{name}", torch.empty(*rows, taps, dtype=torch.float64)
@@ -90,6 +90,7 @@ class _BPCAPool(_WindowLayer):
             self.reset_running_stats()
 
     def reset_running_stats(self) -> None:
+        """Forget every step: the mean becomes 0 and the components uniform."""
         if self.track_running_stats:
             self.running_mean.zero_()
             self.running_components.fill_(len(self.running_mean) ** -0.5)
@@ -97,31 +98,20 @@ class _BPCAPool(_WindowLayer):
             self.num_batches_tracked.zero_()
 
     def reset_parameters(self) -> None:
+        """`reset_running_stats`, under the name that initialisers look for."""
         self.reset_running_stats()
 
     def forward(self, input: Tensor) -> Any:
-        if self.track_running_stats:
-            return self._forward_running(input)
-        return function.pool(
-            *(input, self.dims, self._window(), self.ceil_mode),
-            *(self.scope, self.n_components, self.basis_grad, self.return_basis),
-        )
-
-    def _forward_running(self, input: Tensor) -> Tensor | tuple[Tensor, Basis]:
-        window, real = self._window(), real_dtype(function.as_volumes(input, self.dims).dtype)
+        """The pooled input, and with `return_basis` its `Basis`."""
+        windows = input, self.dims, self._window(), self.ceil_mode
+        if not self.track_running_stats:
+            options = self.scope, self.n_components, self.basis_grad
+            return function.pool(*windows, *options, self.return_basis)
         statistics = running.Statistics(
             self.running_mean, self.running_components, self.running_cov, self.num_batches_tracked
         )
-        take_basis = recall.basis_of_step if self.training else recall.copy_basis
-        mean, components = take_basis(statistics.mean, statistics.components, real)
-        y = running.pool(
-            *(input, self.dims, window, self.ceil_mode, mean, components),
-            *(statistics if self.training else None, self.momentum, self.sync),
-        )
-        if not self.return_basis:
-            return y
-        block = function.kernel_of(window)[-self.dims :]
-        return y, Basis(mean.view(block), components.view(-1, *block))
+        step = self.training, self.momentum, self.sync
+        return running.pool(*windows, statistics, *step, self.return_basis)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Follow the model to another device, but not to another precision."""
@@ -142,7 +132,9 @@ class _BPCAPool(_WindowLayer):
 class BPCAPool3d(_BPCAPool):
     """Block PCA pooling, in place of `torch.nn.MaxPool3d`. See `hpkern.functional.bpca_pool3d`.
 
-    By default it finds each sample's basis on every call, and has no parameters or buffers.
+    It maps (N, C, D, H, W) to (N, C·n_components, *MaxPool3d's output size). By default it finds
+    each sample's basis on every call, and has no parameters or buffers. The arguments that are not
+    listed here are the function's.
 
     Args:
         track_running_stats: Keep one basis for the layer, from a running mean and covariance.
@@ -165,6 +157,7 @@ class _BPCAUnpool(_WindowLayer):
     def forward(
         self, input: Tensor, basis: Basis, output_size: Sequence[int] | None = None
     ) -> Tensor:
+        """The blocks y·v + mean. `output_size` is the size before pooling."""
         return function.unpool(input, basis, self.dims, self._window(), output_size)
 
 

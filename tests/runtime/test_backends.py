@@ -71,7 +71,7 @@ def test_tensors_on_two_devices():
 @pytest.mark.gpu
 def test_a_basis_left_on_the_cpu():
     y, basis = HF.bpca_pool3d(torch.randn(1, 2, 4, 4, 4), return_basis=True)
-    with pytest.raises(RuntimeError, match=r"one device, got .* cuda:0 and a basis on cpu"):
+    with pytest.raises(RuntimeError, match="one device, got cuda:0 and cpu"):
         HF.bpca_unpool3d(y.cuda(), basis)
 
 

@@ -1,5 +1,6 @@
 """Block PCA pooling and unpooling.
 
-function.py checks the arguments and reduces every window to non-overlapping blocks (window.py).
-Those go to reference.py or to operators.py, which sequences a back end's primitives.
+function.py checks its arguments (arguments.py, window.py) and calls reference.py or operators.py,
+which sequences a back end's primitives. Only the CPU's take any window where it lies; for the
+others, tiling.py copies the windows side by side.
 """

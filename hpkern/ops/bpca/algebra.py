@@ -113,6 +113,7 @@ def adjoint(
 ) -> None:
     pull, _, grad_total = sums.sum(1).split(spectrum.shape[-1], -1)
     pull = pull if grad_vector is None else pull + grad_vector
-    twist.copy_(turn(spectrum, component, pull, twist.dtype) / count)
+    largest = torch.finfo(twist.dtype).max  # it goes as 1 / x, unlike the gradient
+    twist.copy_((turn(spectrum, component, pull, twist.dtype) / count).clamp(-largest, largest))
     shift = -grad_total * spectrum[:, 1 + component]
     offset.copy_((shift if grad_mean is None else shift + grad_mean) / count)

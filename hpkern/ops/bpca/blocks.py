@@ -1,11 +1,18 @@
-"""The views and scratch tensors that the kernels take (see csrc/bpca/kernels.h)."""
+"""The views and scratch tensors that the kernels take (see csrc/bpca/kernels.h).
 
+A `window` here is packed (see window.py).
+"""
+
+import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from hpkern._runtime.devices import workers
+from hpkern._runtime.memory import new_empty
+from hpkern.ops.bpca.window import count_windows, unpack
 
 _CPU_SUMS_BYTES, _GPU_SUMS_BYTES = 512 << 10, 16 << 20
 _CPU_BLOCKS_PER_CHUNK = 2048
@@ -16,19 +23,46 @@ _CPU_MOST_CHUNKS = 256  # bounds the serial merge, and the threads that one samp
 _GPU_FEWEST_BLOCKS, _GPU_MOST_BLOCKS, _GPU_RESIDENT_CHUNKS = 256 * 8, 256 * 256, 2
 
 
-def empty_volume(like: Tensor, channels: int, sizes: Sequence[int], channels_last: bool) -> Tensor:
-    layout = torch.channels_last_3d if channels_last else torch.contiguous_format
-    shape = (like.shape[0], channels, *sizes)
-    return torch.empty(shape, dtype=like.dtype, device=like.device, memory_format=layout)
+def empty_volume(
+    like: Tensor,
+    channels: int,
+    sizes: Sequence[int],
+    channels_last: bool,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    if not channels_last:
+        return new_empty(like, like.shape[0], channels, *sizes, dtype=dtype)
+    shape, layout = (like.shape[0], channels, *sizes), torch.channels_last_3d
+    return torch.empty(shape, dtype=dtype or like.dtype, device=like.device, memory_format=layout)
 
 
-def as_blocks(x: Tensor, kernel: Sequence[int], channels_last: bool) -> Tensor:
-    """View (N, C, D, H, W) as (N, four axes that count blocks in memory order, kd, kh, kw)."""
-    (n, c, d, h, w), (sn, sc, sd, sh, sw), (kd, kh, kw) = x.shape, x.stride(), kernel
-    counts, steps = (d // kd, h // kh, w // kw), (sd * kd, sh * kh, sw * kw)
+def counts_of(sizes: Sequence[int], window: Sequence[int]) -> tuple[int, ...]:
+    if len(window) == 3:
+        return sizes[-3] // window[0], sizes[-2] // window[1], sizes[-1] // window[2]
+    return count_windows(sizes[-3:], *unpack(window))
+
+
+def taps_of(window: Sequence[int]) -> int:
+    return math.prod(window if len(window) == 3 else window[:12:4])
+
+
+def as_blocks(x: Tensor, window: Sequence[int], channels_last: bool) -> Any:
+    """View (N, C, D, H, W) as (N, four axes that count blocks in memory order, kd, kh, kw).
+
+    Windows that do not tile it have no such view, and are described as bindings.cpp reads them.
+    """
+    n, c, d, h, w = x.shape
+    if len(window) > 3:
+        counts = counts_of((d, h, w), window)
+        axes = [(counts[i], *window[4 * i : 4 * i + 4]) for i in range(3)]
+        if channels_last:
+            return x.permute(0, 2, 3, 4, 1), *axes, (c, 1, 1, 0, 1)
+        return x, (c, 1, 1, 0, 1), *axes
+    (sn, sc, sd, sh, sw), (kd, kh, kw) = x.stride(), window
+    d, h, w, td, th, tw = d // kd, h // kh, w // kw, sd * kd, sh * kh, sw * kw
     if channels_last:
-        return x.as_strided((n, *counts, c, kd, kh, kw), (sn, *steps, sc, sd, sh, sw))
-    return x.as_strided((n, c, *counts, kd, kh, kw), (sn, sc, *steps, sd, sh, sw))
+        return x.as_strided((n, d, h, w, c, kd, kh, kw), (sn, td, th, tw, sc, sd, sh, sw))
+    return x.as_strided((n, c, d, h, w, kd, kh, kw), (sn, sc, td, th, tw, sd, sh, sw))
 
 
 def as_scores(y: Tensor, component: int, rank: int, channels_last: bool) -> Tensor:
@@ -37,28 +71,29 @@ def as_scores(y: Tensor, component: int, rank: int, channels_last: bool) -> Tens
     return y.permute(0, 2, 3, 4, 1) if channels_last else y
 
 
-def blocks_per_sample(blocks: Tensor) -> int:
-    shape = blocks.shape
-    return shape[1] * shape[2] * shape[3] * shape[4]
-
-
-def empty_sums(blocks: Tensor, entries: int, backend: str) -> Tensor:
+def empty_sums(scores: Tensor, entries: int, backend: str) -> Tensor:
     """(N, chunks, entries): each chunk of a sample is summed by one CPU task or CUDA block."""
-    batch, count = blocks.shape[0], blocks_per_sample(blocks)
+    batch = scores.shape[0]
+    count = scores.numel() // batch
     if backend == "cpu":
         # Not a function of the thread count, so neither are the result's bits.
         chunks, budget = min(count // _CPU_BLOCKS_PER_CHUNK, _CPU_MOST_CHUNKS), _CPU_SUMS_BYTES
     else:
-        wave = _GPU_RESIDENT_CHUNKS * workers(blocks.device)
+        wave = _GPU_RESIDENT_CHUNKS * workers(scores.device)
         needed = -(-count // _GPU_MOST_BLOCKS)
         whole_waves = -(-batch * needed // wave) * wave // batch
         chunks, budget = min(whole_waves, count // _GPU_FEWEST_BLOCKS), _GPU_SUMS_BYTES
     chunks = max(1, min(chunks, budget // (8 * batch * entries)))
-    return torch.empty((batch, chunks, entries), dtype=torch.float64, device=blocks.device)
+    return new_empty(scores, batch, chunks, entries, dtype=torch.float64)
 
 
-def zero_remainder(x: Tensor, kernel: Sequence[int]) -> None:
-    """Clear the voxels beyond the last whole block, which no kernel writes."""
-    for dim, step in enumerate(kernel, 2):
-        if remainder := x.shape[dim] % step:
-            x.narrow(dim, -remainder, remainder).zero_()
+def fill_remainder(x: Tensor, kernel: Sequence[int], repeat_edges: bool) -> None:
+    """The voxels beyond the last whole block, which no kernel writes, become zeros or its edge."""
+    shape = x.shape
+    for dim in 2, 3, 4:
+        if count := shape[dim] % kernel[dim - 2]:
+            remainder = x.narrow(dim, -count, count)
+            if repeat_edges:
+                remainder.copy_(x.narrow(dim, -count - 1, 1))
+            else:
+                remainder.zero_()

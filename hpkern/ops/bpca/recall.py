@@ -1,6 +1,7 @@
 """Giving a forward pass that gradient checkpointing recomputes the basis that it first had."""
 
 import weakref
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,8 +18,8 @@ def in_backward_pass() -> bool:
 
 def copy_basis(mean: Tensor, components: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """From a layer's buffers to (1, K) and (1, r, K)."""
-    mean, components = mean[None].to(dtype, copy=True), components[None].to(dtype, copy=True)
-    return mean, components.contiguous()
+    options: Any = {"dtype": dtype, "copy": True, "memory_format": torch.contiguous_format}
+    return mean.unsqueeze(0).to(**options), components.unsqueeze(0).to(**options)
 
 
 def basis_of_step(mean: Tensor, components: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from hpkern.ops.bpca import algebra
+from hpkern.ops.bpca.rescaling import towards_one
 
 
 def pool(
@@ -20,7 +21,8 @@ def pool(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return y, mean and components."""
     mean, centred = _centre(_rows(x, kernel, shared))
-    components = _LeadingEigenvectors.apply(_covariance(centred), n_components, mean.dtype)[0]
+    covariance = _covariance(_near_one(centred))
+    components = _LeadingEigenvectors.apply(covariance, n_components, mean.dtype)[0]
     components = (components if basis_grad else components.detach()).to(mean.dtype)
     return _volume(_matmul(centred, components.mT), x, kernel), mean, components
 
@@ -70,6 +72,13 @@ def _centre(rows: Tensor) -> tuple[Tensor, Tensor]:
     anchor = rows[:, :1].detach().sum(1, keepdim=True)
     mean = anchor + (rows - anchor).sum(1, keepdim=True) / max(rows.shape[1], 1)
     return mean[:, 0], rows - mean
+
+
+def _near_one(centred: Tensor) -> Tensor:
+    """Scale, which changes no eigenvector, what float64 could not square."""
+    if centred.dtype != torch.float64 or not centred.numel():
+        return centred
+    return centred * towards_one(centred.detach().abs().amax((1, 2), keepdim=True))
 
 
 def _covariance(centred: Tensor) -> Tensor:

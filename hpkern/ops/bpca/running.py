@@ -1,7 +1,6 @@
 """Pooling with running statistics: one pass that projects on a stored basis and measures a step."""
 
-import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -9,9 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hpkern._runtime import backends
-from hpkern._runtime.library import define_operator
-from hpkern.ops.bpca import algebra, function, operators, recall, reference
-from hpkern.ops.bpca.window import Window, is_channels_last, pad_to_windows, tile
+from hpkern._runtime.devices import common_device
+from hpkern._runtime.library import define_operator, require
+from hpkern.ops.bpca import algebra, arguments, function, operators, recall, reference
+from hpkern.ops.bpca.tiling import is_channels_last, pad_to_windows
+from hpkern.ops.bpca.window import Window, kernel_of
 
 
 class Statistics(NamedTuple):
@@ -28,47 +29,52 @@ def pool(
     dims: int,
     window: Window,
     ceil_mode: bool,
-    mean: Tensor,
-    components: Tensor,
-    statistics: Statistics | None = None,
-    momentum: float = 0.0,
-    sync: bool = False,
-) -> Tensor:
-    """Project on `mean` (1, K) and `components` (1, r, K), and move `statistics` if given."""
-    x = function.as_volumes(input, dims)
-    counts = function.count_windows(x, dims, window, ceil_mode)
-    kernel, (_, rank, taps) = function.kernel_of(window), components.shape
-    if not mean.device == components.device == x.device:
-        raise RuntimeError(
-            f"expected tensors on one device, got an input on {x.device} and running statistics on "
-            f"{mean.device} and {components.device}"
-        )
-    if not mean.shape[1] == taps == math.prod(kernel):
+    statistics: Statistics,
+    training: bool,
+    momentum: float,
+    sync: bool,
+    return_basis: bool,
+) -> Any:
+    """Project on the basis from before this call; if `training`, move `statistics` as well."""
+    x = arguments.as_volumes(input, dims)
+    plan = arguments.plan_pooling(x.shape, dims, window, ceil_mode)
+    common_device(x, statistics.mean, statistics.components)
+    kernel, shapes = plan.kernel, (statistics.mean.shape, statistics.components.shape)
+    taps, rank = kernel[0] * kernel[1] * kernel[2], shapes[1][0] if shapes[1] else 0
+    if shapes != ((taps,), (rank, taps)) or not rank:
         raise ValueError(
-            f"running statistics with mean {tuple(mean.shape[1:])} and components {(rank, taps)} "
+            f"running statistics with mean {tuple(shapes[0])} and components {tuple(shapes[1])} "
             f"do not fit kernel_size={kernel[-dims:]}"
         )
-    if statistics is None and function.is_exporting():
-        y = _as_convolution(pad_to_windows(x, window, counts), window, mean[0], components[0])
-        return function.like_input(y, input, dims, channels_last=False)
+    take_basis = recall.basis_of_step if training else recall.copy_basis
+    mean, components = take_basis(
+        statistics.mean, statistics.components, algebra.real_dtype(x.dtype)
+    )
 
-    backend, measure = function.choose_backend(x, rank), statistics is not None
-    tiled = function.summable(tile(x, window, counts), rank)
-    if backend == "reference":
-        y = reference.project(tiled, mean, components, kernel)
-        moments = reference.moments(tiled, kernel) if measure else None
+    if not training and function.is_exporting():
+        y = _as_convolution(pad_to_windows(x, window, plan.counts), window, mean[0], components[0])
+        y = arguments.like_input(y, input, dims, channels_last=False)
     else:
-        y, moments = operators.project(tiled, mean, components, kernel, measure, backend)
-    if statistics is not None and moments is not None:
-        if sync and dist.is_available() and dist.is_initialized():
-            moments = _merge_over_processes(moments, taps)
-        update(moments, *statistics, momentum, backend)
-    return function.like_input(y, input, dims, is_channels_last(x))
+        backend, channels_last = function.choose_backend(x, rank), is_channels_last(x)
+        x, packed = function.for_backend(function.summable(x, rank), window, plan, backend)
+        if backend == "reference":
+            y = reference.project(x, mean, components, packed)
+            moments = reference.moments(x, packed) if training else None
+        else:
+            y, moments = operators.project(x, mean, components, packed, training, backend)
+        if training and moments is not None:
+            if sync and dist.is_available() and dist.is_initialized():
+                moments = _merge_over_processes(moments, taps)
+            update(moments, *statistics, momentum, backend)
+        y = arguments.like_input(y, input, dims, channels_last)
+    if not return_basis:
+        return y
+    return y, function.Basis(mean.view(kernel[-dims:]), components.view(-1, *kernel[-dims:]))
 
 
 def _as_convolution(x: Tensor, window: Window, mean: Tensor, components: Tensor) -> Tensor:
     channels = int(x.shape[1])
-    weight = components.view(-1, 1, *function.kernel_of(window)).repeat(channels, 1, 1, 1, 1)
+    weight = components.view(-1, 1, *kernel_of(window)).repeat(channels, 1, 1, 1, 1)
     bias = -(components * mean).sum(1).repeat(channels)
     stride, dilation = [axis.stride for axis in window], [axis.dilation for axis in window]
     return F.conv3d(x.to(weight.dtype), weight, bias, stride, 0, dilation, channels)
@@ -105,7 +111,13 @@ def _update(
         algebra.update(moments, *state, momentum)
     else:
         kernels = backends.kernels(backends.resolve(backend, moments, *state), "bpca")
-        operators.solver_for(kernels, taps).update(moments, *state, momentum)
+        operators.solver_for(kernels, taps).update(moments.contiguous(), *state, momentum)
 
 
-update = define_operator("bpca_update", _update, lambda *_: None, mutates=Statistics._fields)
+def _check_moments(moments: Tensor, mean: Tensor, *_: Any) -> None:
+    require(moments, "moments", (algebra.moment_entries(mean.numel()),), torch.float64)
+
+
+update = define_operator(
+    "bpca_update", _update, lambda *_: None, mutates=Statistics._fields, check=_check_moments
+)

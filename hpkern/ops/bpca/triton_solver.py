@@ -169,5 +169,8 @@ def adjoint_kernel(
     top = tl.where(top != 0, top, 1.0)
     gap = (value - values) / top
     weights = tl.sum(vectors * pull[None, :], 1) * gap / (gap * gap + NOISE * NOISE) / top
-    tl.store(twist_ptr + own, tl.sum(weights[:, None] * vectors, 0) / count.to(tl.float64), live)
+    twist = tl.sum(weights[:, None] * vectors, 0) / count.to(tl.float64)
+    if twist_ptr.dtype.element_ty != tl.float64:  # it can overflow where the gradient does not
+        twist = tl.where(tl.abs(twist) > 3e38, tl.where(twist < 0, -3e38, 3e38), twist)
+    tl.store(twist_ptr + own, twist, live)
     tl.store(offset_ptr + own, shift / count.to(tl.float64), live)

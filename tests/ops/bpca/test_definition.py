@@ -11,6 +11,7 @@ from hpkern import functional as HF
 from hpkern import reference
 from hpkern.check.bpca import smooth
 from hpkern.check.case import error
+from hpkern.ops.bpca import rescaling
 from tests.conftest import KERNEL_BACKENDS
 
 pytestmark = pytest.mark.parametrize("backend", [*KERNEL_BACKENDS, "reference"], indirect=True)
@@ -103,6 +104,32 @@ def test_variance_outside_the_range_of_float32(scale, device):
     forward, gradient = errors(smooth(1, 4, 8, 8, 16) * scale, device)
     assert forward <= 1e-5
     assert gradient <= 1e-4
+
+
+@pytest.mark.parametrize(
+    ("dtype", "exponent"),
+    [(torch.float32, -130), (torch.float32, 110), *((torch.float64, e) for e in (-900, -520, 900))],
+    ids=str,
+)
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy, in the Triton interpreter
+def test_samples_of_extreme_size(dtype, exponent, device):
+    """Scaling by a power of two scales the output, and leaves the gradient as it was."""
+    scale = torch.tensor([2.0**exponent, 1], dtype=torch.float64).view(2, 1, 1, 1, 1)
+    x = (smooth(2, 4, 4, 6, 8).double() * scale).to(dtype)
+    y, gradient = with_gradient(HF.bpca_pool3d, x.to(device))
+    if device == "cuda" and exponent == -130:
+        assert gradient.isfinite().all()  # it would stall a GPU to look for subnormals
+        return
+    exact, exact_gradient = with_gradient(reference.bpca_pool3d, x.double() / scale)
+    assert error(y.cpu() / scale, exact) <= 1e-5
+    assert error(gradient, exact_gradient) <= 1e-4
+
+
+@pytest.mark.parametrize("kernel", [2, (2, 3, 6)], ids=str)
+def test_subnormals_have_a_finite_gradient_without_rescaling(kernel, device, monkeypatch):
+    monkeypatch.setattr(rescaling, "scale_for", lambda *_: None)  # as on a GPU
+    x = (smooth(1, 4, 4, 6, 12) * 2.0**-136).to(device)
+    assert with_gradient(HF.bpca_pool3d, x, kernel_size=kernel)[1].isfinite().all()
 
 
 def test_real_brain(real_data, device):

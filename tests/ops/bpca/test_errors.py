@@ -21,6 +21,8 @@ X = torch.randn(2, 3, 4, 6, 8)
         (X, {"kernel_size": 2.0}, ValueError, "kernel_size .* got 2.0"),
         (X, {"kernel_size": torch.tensor([1, 2, 2])}, ValueError, "kernel_size .* got tensor"),
         (X, {"kernel_size": 11}, ValueError, "at most 1024 values, got kernel_size=11"),
+        (X, {"stride": 2**70}, ValueError, "at most 4096, got .* stride=11805"),
+        (X, {"dilation": 10**9, "padding": 10**8}, ValueError, "span .* at most 4096"),
         (X, {"stride": 0}, ValueError, "stride .* at least 1, got 0"),
         (X, {"padding": 2}, ValueError, "at most half .* padding=2"),
         (X, {"scope": "image"}, ValueError, "scope must be one of .* got 'image'"),
@@ -95,5 +97,5 @@ def test_running_statistics_that_do_not_fit(training):
     layer.kernel_size = 4
     with pytest.raises(ValueError, match=r"\(1, 8\) do not fit kernel_size=\(4, 4, 4\)"):
         layer(X)
-    with pytest.raises(RuntimeError, match="input on cpu and running statistics on meta"):
+    with pytest.raises(RuntimeError, match="one device, got cpu and meta"):
         layer.to("meta")(X)

@@ -18,10 +18,10 @@ def leaf(tensor):
 
 
 class Hourglass(torch.nn.Module):
-    def __init__(self, **options):
+    def __init__(self, window=(), **options):
         super().__init__()
-        self.pool = hpkern.BPCAPool3d(return_basis=True, **options)
-        self.unpool = hpkern.BPCAUnpool3d()
+        self.pool = hpkern.BPCAPool3d(*window, return_basis=True, **options)
+        self.unpool = hpkern.BPCAUnpool3d(*window)
 
     def forward(self, x):
         y, basis = self.pool(x)
@@ -51,7 +51,9 @@ def test_jit_trace():
 def test_opcheck(place, channels_last):
     x = leaf(smooth(2, 3, 4, 5, 6, channels_last=channels_last).to(place))
     y, mean, components, spectrum = operators.pool(x.detach(), KERNEL, False, 1, True, "auto")
-    restored = operators.expand(y, mean, components, KERNEL, [4, 4, 6], channels_last, "auto")
+    restored = operators.expand(
+        y, mean, components, KERNEL, [4, 4, 6], channels_last, False, "auto"
+    )
     _, moments = operators.project(x.detach(), mean, components, KERNEL, True, "auto")
     state = hpkern.BPCAPool3d(track_running_stats=True).to(place).buffers()
     ops = torch.ops.hpkern
@@ -70,10 +72,19 @@ def test_opcheck(place, channels_last):
             KERNEL,
         ),
         (ops.bpca_project, x, mean, components, KERNEL, True),
-        (ops.bpca_expand, *map(leaf, (y, mean, components)), KERNEL, [4, 4, 6], channels_last),
+        (
+            ops.bpca_expand,
+            *map(leaf, (y, mean, components)),
+            KERNEL,
+            [4, 5, 6],
+            channels_last,
+            True,
+        ),
         (ops.bpca_expand_backward, restored, y, components, KERNEL),
         (ops.bpca_update, moments, *state, 0.1),
     ]
+    if place == "cpu":
+        calls.append((ops.bpca_pool, x, [3, 2, 1, 1] * 3 + [0], False, 1, True))
     for operator, *arguments in calls:
         assert set(torch.library.opcheck(operator, (*arguments, "auto")).values()) == {"SUCCESS"}
 
@@ -99,7 +110,9 @@ def test_inductor(place, tracks):
     assert_close(model.state_dict(), eager.state_dict())
 
 
-@pytest.mark.parametrize("options", [{}, {"ceil_mode": True, "scope": "channel"}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, {"ceil_mode": True, "scope": "channel"}, {"window": (3, 2, 1)}], ids=str
+)
 def test_dynamic_shapes(options):
     model = Hourglass(**options)
     torch.compiler.reset()
@@ -109,8 +122,9 @@ def test_dynamic_shapes(options):
         assert_close(with_gradient(compiled, x), with_gradient(model, x))
 
 
-def test_export():
-    model, x = Hourglass(), smooth(2, 3, 4, 6, 8).detach()
+@pytest.mark.parametrize("window", [(), (3, 2, 1)], ids=str)
+def test_export(window):
+    model, x = Hourglass(window), smooth(2, 3, 4, 6, 8).detach()
     program = torch.export.export(model, (x,), dynamic_shapes=[{0: torch.export.Dim("batch")}])
     x = smooth(5, 3, 4, 6, 8)
     assert_close(with_gradient(program.module(), x), with_gradient(model, x))

@@ -34,12 +34,21 @@ def test_what_is_saved_for_backward(options, saves_input):
     assert [each.data_ptr() for each in saved if each.numel() > 100] == [x.data_ptr()] * saves_input
 
 
-def test_bits_do_not_depend_on_the_thread_count():
-    x, threads, results = smooth(1, 8, 32, 32, 34), torch.get_num_threads(), []
+def test_overlapping_windows_are_not_copied():
+    x, layer = smooth(1, 16, 32, 32, 33), hpkern.BPCAPool3d(3, 2, 1)
+    peak = meters.peak_bytes(lambda: torch.autograd.grad(layer(x).sum(), x), x.device)
+    assert peak <= x.nbytes * 5 // 4 + 2**20
+
+
+@pytest.mark.parametrize("window", [(2,), (3, 1, 1)], ids=str)
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_bits_do_not_depend_on_the_thread_count(window, channels_last):
+    x = smooth(1, 8, 32, 32, 34, channels_last=channels_last)
+    threads, results = torch.get_num_threads(), []
     try:
         for count in (1, 3):
             torch.set_num_threads(count)
-            y = HF.bpca_pool3d(x)
+            y = HF.bpca_pool3d(x, *window)
             results.append((y, torch.autograd.grad(y, x, y.detach().flip(1))))
     finally:
         torch.set_num_threads(threads)

@@ -11,6 +11,7 @@ from hpkern import functional as HF
 from hpkern import reference
 from hpkern.check.bpca import TOLERANCES, smooth
 from hpkern.check.case import Case, error
+from tests.conftest import CPU_BACKENDS
 from tests.ops.bpca import oracle
 
 
@@ -46,7 +47,7 @@ def test_any_window(per_axis, ceil_mode, channels_last):
 @settings(max_examples=6)
 def test_any_strides_and_type(backend, device, data):
     """Slices and permutations, of the input and so of its gradient."""
-    kernel = data.draw(st.sampled_from([(2, 2, 2), (1, 2, 2), (2, 2, 1), (1, 1, 3)]))
+    kernel = data.draw(st.sampled_from([(2, 2, 2), (1, 2, 2), (2, 2, 1), (1, 1, 3), (1, 2, 4)]))
     dtype = data.draw(st.sampled_from(list(TOLERANCES)))
     shape = [1, *(data.draw(st.sampled_from(sizes)) for sizes in ([3, 8], [6], [7, 8], [16, 37]))]
     order = data.draw(st.sampled_from([(0, 1, 2, 3, 4), (0, 2, 3, 4, 1), (4, 3, 2, 1, 0)]))
@@ -73,6 +74,23 @@ def test_windows_at_the_limits_of_the_solver(kernel, backend, device):
     )
     assert forward <= 1e-5
     assert gradient <= 1e-4
+
+
+@pytest.mark.parametrize("backend", CPU_BACKENDS, indirect=True)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize(
+    "window",
+    [(3,), ((1, 1, 4),), (3, 2, 1), (2, 1), (2, 2, 0, 1, False, True), (2, 3, 1, 2)],
+    ids=str,
+)
+def test_rows_longer_than_a_vector(window, channels_last, dtype, backend):
+    shape = (2, 21, 5, 4, 7) if channels_last else (2, 2, 5, 7, 75)
+    x = smooth(*shape, dtype=dtype, channels_last=channels_last)
+    case = Case("rows", lambda: [x], lambda x: HF.bpca_pool3d(x, *window), *TOLERANCES[dtype])
+    forward, gradient = case.errors(backend, "cpu")
+    assert forward <= case.tolerance
+    assert gradient <= case.gradient_tolerance
 
 
 def test_broadcast_gradients(device):
