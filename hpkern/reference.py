@@ -1,6 +1,8 @@
 """The functions of `hpkern.functional` in plain PyTorch: what the kernels are checked against."""
 
-from functools import partial
+import functools
+from collections.abc import Callable
+from typing import Any
 
 from hpkern import functional
 from hpkern.ops.cam.reference import cam as cam
@@ -10,7 +12,18 @@ from hpkern.ops.color.reference import hed_jitter as hed_jitter
 from hpkern.ops.color.reference import hsv_jitter as hsv_jitter
 from hpkern.ops.color.reference import separate_stains as separate_stains
 
-bpca_pool2d = partial(functional.bpca_pool2d, backend="reference")
-bpca_pool3d = partial(functional.bpca_pool3d, backend="reference")
-bpca_unpool2d = partial(functional.bpca_unpool2d, backend="reference")
-bpca_unpool3d = partial(functional.bpca_unpool3d, backend="reference")
+
+def _in_plain_pytorch(function: Callable[..., Any]) -> Callable[..., Any]:
+    plain = functools.partial(function, backend="reference")
+    plain.__doc__ = function.__doc__
+    return plain
+
+
+bpca_pool2d = _in_plain_pytorch(functional.bpca_pool2d)
+"""See `hpkern.functional.bpca_pool2d`."""
+bpca_pool3d = _in_plain_pytorch(functional.bpca_pool3d)
+"""See `hpkern.functional.bpca_pool3d`."""
+bpca_unpool2d = _in_plain_pytorch(functional.bpca_unpool2d)
+"""See `hpkern.functional.bpca_unpool2d`."""
+bpca_unpool3d = _in_plain_pytorch(functional.bpca_unpool3d)
+"""See `hpkern.functional.bpca_unpool3d`."""

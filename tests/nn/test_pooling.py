@@ -10,6 +10,7 @@ from monai.data import MetaTensor, list_data_collate
 from torch.testing import assert_close
 
 import hpkern
+from hpkern.check import cam, color
 from hpkern.check.bpca import smooth
 from tests.ops.bpca.test_operators import Hourglass
 
@@ -41,6 +42,13 @@ def test_monai_meta_tensor(options, is_batch):
     assert torch.equal(y.affine, wrapped.affine)
     assert torch.equal(y.as_tensor(), expected)
     assert_close(torch.autograd.grad(y.sum(), x), torch.autograd.grad(expected.sum(), x))
+
+
+@pytest.mark.parametrize("case", [cam.CASES[0], color.CASES[0]], ids=lambda case: case.name)
+def test_the_other_operations_take_meta_tensors_too(case):
+    inputs = case.inputs("cpu")
+    outputs, _ = case.evaluate([MetaTensor(each.detach()) for each in inputs])
+    assert_close([each.as_tensor() for each in outputs], case.evaluate(inputs)[0])
 
 
 def test_forked_workers():

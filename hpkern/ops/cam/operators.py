@@ -10,7 +10,7 @@ from torch import Tensor
 
 from hpkern._runtime import backends
 from hpkern._runtime.library import define_operator
-from hpkern._runtime.memory import with_huge_pages
+from hpkern._runtime.memory import new_empty, with_huge_pages
 from hpkern.ops.cam.arguments import Plan, Shape, Size, color_table, overlay_size, plan, plan_shapes
 
 # Within these, the kernels' coordinates inside one map fit 32 bits.
@@ -26,7 +26,7 @@ _MOST_CHUNKS = 256
 def _weighted_sum(features: Tensor, weights: Tensor, backend: str) -> Tensor:
     shapes = _cached_shapes(features.shape, features.dtype, weights.shape, weights.dtype, None)
     kernels = backends.kernels(backends.resolve(backend, features, weights), "cam")
-    raw = with_huge_pages(features.new_empty(*shapes.raw, dtype=shapes.real))
+    raw = with_huge_pages(new_empty(features, *shapes.raw, dtype=shapes.real))
     if 0 not in shapes.raw:
         kernels.weighted_sum(*_operands(features, weights, shapes), raw)
     return raw
@@ -66,8 +66,8 @@ def _render(
 ) -> tuple[Tensor, Any]:
     kernels = backends.kernels(backends.resolve(backend, features, weights), "cam")
     shapes, raw, partials = _scratch(features, weights, size, normalize)
-    maps = with_huge_pages(raw.new_empty(*shapes.maps))
-    blank = raw.new_empty(*shapes.maps[:2], dtype=torch.bool) if flagged else None
+    maps = with_huge_pages(new_empty(raw, *shapes.maps))
+    blank = new_empty(raw, *shapes.maps[:2], dtype=torch.bool) if flagged else None
     if 0 not in shapes.raw:
         kernels.maps(
             *_operands(features, weights, shapes), raw, partials, maps, blank, relu, normalize
@@ -87,8 +87,7 @@ def _overlays(
     """`colormap` names the table if there is none: a name can be compiled, matplotlib cannot."""
     kernels = backends.kernels(backends.resolve(backend, features, weights, images, table), "cam")
     shapes, raw, partials = _scratch(features, weights, overlay_size(images, features, alpha), True)
-    if table is None:
-        table = color_table(colormap, images.device)
+    table = color_table(colormap if table is None else table, images.device)
     result = with_huge_pages(_empty_overlays(images, shapes))
     lines = images.flatten(2, 3) if images.dim() == 5 else images
     if lines.shape[1] == 1:
@@ -118,8 +117,8 @@ def _scratch(
         weights.dtype,
         tuple(size) if type(size) is list else size,
     )
-    raw = features.new_empty(*shapes.raw, dtype=shapes.real)
-    return shapes, raw, raw.new_empty(*partials) if partials and normalize else None
+    raw = new_empty(features, *shapes.raw, dtype=shapes.real)
+    return shapes, raw, new_empty(raw, *partials) if partials and normalize else None
 
 
 # On a GPU, checking the arguments of every call would take as long as its kernels.
@@ -148,23 +147,23 @@ def _cached_plan(*description: Any) -> tuple[Plan, Shape | None]:
 
 def _empty_overlays(images: Tensor, shapes: Plan) -> Tensor:
     if images.shape[1] == 3 and images.stride(1) == 1:
-        return images.new_empty(*shapes.maps, 3).movedim(-1, 2)
-    return images.new_empty(*shapes.maps[:2], 3, *shapes.maps[2:])
+        return new_empty(images, *shapes.maps, 3).movedim(-1, 2)
+    return new_empty(images, *shapes.maps[:2], 3, *shapes.maps[2:])
 
 
 def _fake_sum(features: Tensor, weights: Tensor, backend: str) -> Tensor:
     shapes = plan(features, weights)
-    return features.new_empty(shapes.raw, dtype=shapes.real)
+    return new_empty(features, shapes.raw, dtype=shapes.real)
 
 
 def _fake_maps(features: Tensor, weights: Tensor, size: Size, *_: Any) -> Tensor:
     shapes = plan(features, weights, size)
-    return features.new_empty(shapes.maps, dtype=shapes.real)
+    return new_empty(features, shapes.maps, dtype=shapes.real)
 
 
 def _fake_flagged_maps(*arguments: Any) -> tuple[Tensor, Tensor]:
     maps = _fake_maps(*arguments)
-    return maps, maps.new_empty(maps.shape[:2], dtype=torch.bool)
+    return maps, new_empty(maps, maps.shape[:2], dtype=torch.bool)
 
 
 def _fake_overlays(

@@ -15,7 +15,8 @@ HED_STAINS = (0.65, 0.70, 0.29, 0.07, 0.99, 0.11, 0.27, 0.57, 0.78)
 
 _OFFSET_AND_WHITE = {"tellez": (2.0, 1.0), "beer-lambert": (1 / 255, 256 / 255)}
 _DTYPES = (torch.uint8, torch.float32, torch.float16, torch.bfloat16, torch.float64)
-_UNSCALED = (1.0, 1.0, 1.0, 0.0, 0.0, 0.0)
+UNSCALED = (1.0, 1.0, 1.0, 0.0, 0.0, 0.0)
+_MOST_PIXELS = 2**34  # more than a whole slide; a GPU's grid could not count many more
 _LEAST_VOLUME = 0.01  # spanned by the stains at unit length; HED's is 0.38
 
 
@@ -39,12 +40,19 @@ def check_images(images: Tensor) -> None:
             f"images must be uint8 or floating point, got {images.dtype}; "
             "convert them to floats and divide by the value of white"
         )
+    # A comparison would bind dynamic shapes, which an export refuses.
+    if not torch.compiler.is_exporting() and images.numel() > 3 * _MOST_PIXELS:
+        raise ValueError(
+            f"one call takes at most {_MOST_PIXELS:,} pixels, got {tuple(images.shape)}; "
+            "cut the images into tiles"
+        )
 
 
 def require_colours(images: Tensor) -> None:
     """Refuse floats that clamping to [0, 1] would ruin. On a GPU this waits for the stream."""
     if images.is_floating_point() and images.numel():
-        low, high = images.detach().amin().item(), images.detach().amax().item()
+        images = images.detach()
+        low, high = images.amin().item(), images.amax().item()
         if not (low >= -0.5 and high <= 1.5):
             raise ValueError(
                 f"float images must lie in [0, 1], got values from {low:.4g} to {high:.4g}; "
@@ -101,6 +109,18 @@ def stain_matrix(stains: Numbers | None) -> tuple[float, ...]:
     return numbers
 
 
+def inverse(matrix: Sequence[float]) -> tuple[float, ...]:
+    """Of nine numbers, row by row. NumPy would take longer than a small image's pixels."""
+    a, b, c, d, e, f, g, h, i = matrix
+    adjugate = (
+        *(e * i - f * h, c * h - b * i, b * f - c * e),
+        *(f * g - d * i, a * i - c * g, c * d - a * f),
+        *(d * h - e * g, b * g - a * h, a * e - b * d),
+    )
+    determinant = a * adjugate[0] + b * adjugate[3] + c * adjugate[6]
+    return tuple([each / determinant for each in adjugate])
+
+
 def output_format(
     source: torch.dtype, mean: Numbers | None, std: Numbers | None, dtype: torch.dtype | None
 ) -> tuple[tuple[float, ...], torch.dtype]:
@@ -111,7 +131,7 @@ def output_format(
     elif dtype not in _DTYPES or source not in (dtype, torch.uint8):
         raise TypeError(f"dtype converts only uint8 to floats, got {source} images and {dtype}")
     if not standardise:
-        return _UNSCALED, dtype
+        return UNSCALED, dtype
     if dtype == torch.uint8:
         raise TypeError("mean and std need a floating-point dtype, got torch.uint8")
     means, stds = _per_channel(mean, "mean", 0.0), _per_channel(std, "std", 1.0)

@@ -2,16 +2,16 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from hpkern._runtime import backends
-from hpkern._runtime.library import define_operator
-from hpkern._runtime.memory import with_huge_pages
+from hpkern._runtime.devices import common_device
+from hpkern._runtime.library import define_operator, require
+from hpkern._runtime.memory import new_empty, with_huge_pages
 from hpkern.ops.color import arguments, reference
 
 _GRADIENT_TILE = 4096  # pixels per partial sum; fixed, so that sums do not depend on the threads
@@ -20,8 +20,7 @@ _GRADIENT_TILE = 4096  # pixels per partial sum; fixed, so that sums do not depe
 @functools.lru_cache
 def stain_space(stains: tuple[float, ...], offset: float, white: float) -> tuple[float, ...]:
     """The fields of StainSpace in csrc/color/kernels.h."""
-    unmix = np.linalg.inv(np.reshape(stains, (3, 3)))
-    return (*unmix.ravel().tolist(), *stains, offset, math.log2(white))
+    return (*arguments.inverse(stains), *stains, offset, math.log2(white))
 
 
 def _empty(images: Tensor, dtype: torch.dtype) -> Tensor:
@@ -40,6 +39,32 @@ def _parameter(values: Tensor, name: str, images: Tensor) -> Tensor:
     return values if values.device == images.device else values.to(images.device)
 
 
+def _mapped(
+    kernel: Callable[..., bool], images: Tensor, dtype: torch.dtype, *others: Any
+) -> Tensor:
+    out = with_huge_pages(_empty(images, dtype))
+    if out.numel() and not kernel(images, out, *others):
+        arguments.require_colours(images)
+    return out
+
+
+def _check(images: Tensor, dtype: torch.dtype, shape: tuple[int, ...], **named: Tensor) -> None:
+    """For a direct call of an operator. Each parameter is `shape` for each image."""
+    arguments.check_images(images)
+    arguments.output_format(images.dtype, None, None, dtype)
+    require(images, "images", (len(images), 3, *images.shape[-2:]), images.dtype)
+    for name, values in named.items():
+        require(values, name, (len(images), *shape), values.dtype)
+
+
+def _check_backward(grad_out: Tensor, images: Tensor, alpha: Tensor, beta: Tensor, *_: Any) -> None:
+    _check(images, images.dtype, (3,), alpha=alpha, beta=beta)
+    common_device(images, grad_out)
+    require(grad_out, "grad_out", images.shape, images.dtype)
+    if not images.is_floating_point():
+        raise TypeError(f"only float images have a gradient, got {images.dtype}")
+
+
 def _hed_jitter(
     images: Tensor,
     alpha: Tensor,
@@ -53,10 +78,7 @@ def _hed_jitter(
     kernels = _kernels(backend, images)
     alpha, beta = _parameter(alpha, "alpha", images), _parameter(beta, "beta", images)
     space = stain_space(tuple(stains), *arguments.offset_and_white(density))
-    out = with_huge_pages(_empty(images, dtype))
-    if out.numel() and not kernels.log_affine(images, out, alpha, beta, None, space, (*scaling,)):
-        arguments.require_colours(images)
-    return out
+    return _mapped(kernels.log_affine, images, dtype, alpha, beta, None, space, (*scaling,))
 
 
 def _hed_jitter_backward(
@@ -90,8 +112,8 @@ def _hed_jitter_backward(
 def _empty_gradients(images: Tensor, for_images: bool) -> tuple[Tensor, Tensor]:
     count, _, height, width = images.shape
     tiles = (height * width + _GRADIENT_TILE - 1) // _GRADIENT_TILE
-    grad_images = _empty(images, images.dtype) if for_images else images.new_empty(0)
-    return grad_images, images.new_empty(count, tiles, 6, dtype=torch.float32)
+    grad_images = _empty(images, images.dtype) if for_images else new_empty(images, 0)
+    return grad_images, new_empty(images, count, tiles, 6, dtype=torch.float32)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -123,11 +145,9 @@ def _log_affine(
     change = _parameter(matrix - torch.eye(3, device=matrix.device), "matrix", images)
     alpha, beta = change.new_ones(len(images), 3), change.new_zeros(len(images), 3)
     space = stain_space(arguments.HED_STAINS, offset, white)
-    scaling, dtype = arguments.output_format(images.dtype, None, None, None)
-    out = with_huge_pages(_empty(images, dtype))
-    if out.numel() and not kernels.log_affine(images, out, alpha, beta, change, space, scaling):
-        arguments.require_colours(images)
-    return out
+    return _mapped(
+        kernels.log_affine, images, images.dtype, alpha, beta, change, space, arguments.UNSCALED
+    )
 
 
 def _hsv_jitter(
@@ -140,10 +160,7 @@ def _hsv_jitter(
 ) -> Tensor:
     kernels = _kernels(backend, images)
     hue, saturation = _parameter(hue, "hue", images), _parameter(saturation, "saturation", images)
-    out = with_huge_pages(_empty(images, dtype))
-    if out.numel() and not kernels.hsv(images, out, hue, saturation, (*scaling,)):
-        arguments.require_colours(images)
-    return out
+    return _mapped(kernels.hsv, images, dtype, hue, saturation, (*scaling,))
 
 
 def _hsv_gradients(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
@@ -168,6 +185,7 @@ hed_jitter_backward = define_operator(
     "hed_jitter_backward",
     _hed_jitter_backward,
     lambda _, images, *others: _empty_gradients(images, others[-2]),
+    check=_check_backward,
 )
 hed_jitter = define_operator(
     "hed_jitter",
@@ -175,9 +193,13 @@ hed_jitter = define_operator(
     lambda images, *others: _empty(images, others[-2]),
     _hed_gradients,
     _save,
+    check=lambda images, a, b, *others: _check(images, others[-2], (3,), alpha=a, beta=b),
 )
 log_affine = define_operator(
-    "log_affine", _log_affine, lambda images, *_: _empty(images, images.dtype)
+    "log_affine",
+    _log_affine,
+    lambda images, *_: _empty(images, images.dtype),
+    check=lambda images, matrix, *_: _check(images, images.dtype, (3, 3), matrix=matrix),
 )
 hsv_jitter = define_operator(
     "hsv_jitter",
@@ -185,4 +207,5 @@ hsv_jitter = define_operator(
     lambda images, *others: _empty(images, others[-2]),
     _hsv_gradients,
     _save,
+    check=lambda images, h, s, *others: _check(images, others[-2], (), hue=h, saturation=s),
 )

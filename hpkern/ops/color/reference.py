@@ -1,8 +1,11 @@
 """The colour maps in plain PyTorch. They compute in float64 if an argument is, else in float32."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
+from hpkern._runtime.library import is_traced
 from hpkern.ops.color import arguments
 from hpkern.ops.color.arguments import Density, Numbers
 
@@ -20,9 +23,9 @@ def hed_jitter(
 ) -> Tensor:
     """See `hpkern.functional.hed_jitter`."""
     x, alpha, beta = _operands(images, (3,), alpha=alpha, beta=beta)
-    offset, _ = arguments.offset_and_white(density)
-    unmix, mix = _matrices(stains, x)
-    change = (alpha - 1) * _times(_densities(x, density), unmix) + beta
+    offset, white = arguments.offset_and_white(density)
+    mix = arguments.stain_matrix(stains)
+    change = (alpha - 1) * _amounts(x + offset, white, mix) + beta
     y = x + (x + offset) * torch.expm1(-_times(change, mix).clamp(-64, 64))
     return _stored(y, *arguments.output_format(images.dtype, mean, std, dtype))
 
@@ -74,8 +77,8 @@ def separate_stains(
     float32 (float64 for float64 images). Negative amounts are kept, so `combine_stains` undoes it.
     """
     [x] = _operands(images, ())
-    unmix, _ = _matrices(stains, x)
-    return _times(_densities(x, density), unmix)
+    offset, white = arguments.offset_and_white(density)
+    return _amounts(x.add_(offset), white, arguments.stain_matrix(stains))
 
 
 def combine_stains(
@@ -92,12 +95,12 @@ def combine_stains(
     scaling, dtype = arguments.output_format(torch.uint8, None, None, dtype or amounts.dtype)
     offset, white = arguments.offset_and_white(density)
     amounts = amounts.to(torch.promote_types(amounts.dtype, torch.float32))
-    _, mix = _matrices(stains, amounts)
-    return _stored(white * torch.exp(-_times(amounts, mix)) - offset, scaling, dtype)
+    transmitted = _times(amounts, [-each for each in arguments.stain_matrix(stains)]).exp_()
+    return _stored((white * transmitted).sub_(offset), scaling, dtype)
 
 
 def _operands(images: Tensor, shape: tuple[int, ...], **parameters: Numbers) -> list[Tensor]:
-    """Colours in [0, 1], then each parameter in a shape that broadcasts against them."""
+    """A copy of the colours in [0, 1], then each parameter, shaped to broadcast against them."""
     arguments.check_images(images)
     tensors = [arguments.per_image(each, name, images, shape) for name, each in parameters.items()]
     if not torch.compiler.is_compiling():
@@ -112,25 +115,23 @@ def _operands(images: Tensor, shape: tuple[int, ...], **parameters: Numbers) -> 
     return [x, *(each.to(x).view(*x.shape[:-3], *(shape or (1,)), 1, 1) for each in tensors)]
 
 
-def _matrices(stains: Numbers | None, like: Tensor) -> tuple[Tensor, Tensor]:
-    mix = torch.tensor(arguments.stain_matrix(stains), dtype=torch.float64, device="cpu").view(3, 3)
-    return torch.linalg.inv(mix).to(like), mix.to(like)
+def _amounts(shifted: Tensor, white: float, stains: Sequence[float]) -> Tensor:
+    """From x + offset, which is overwritten."""
+    logs = shifted.div_(white).log_()
+    return _times(logs, [-each for each in arguments.inverse(stains)])
 
 
-def _densities(x: Tensor, density: Density) -> Tensor:
-    offset, white = arguments.offset_and_white(density)
-    return -torch.log((x + offset) / white)
-
-
-def _times(pixels: Tensor, matrix: Tensor) -> Tensor:
+def _times(pixels: Tensor, matrix: Sequence[float]) -> Tensor:
     """Each pixel as a row, times a matrix. Not a matmul, which autocast and TF32 would round."""
-    first, second, third = pixels.split(1, dim=-3)
-    rows = matrix[:, :, None, None]
-    return first * rows[0] + second * rows[1] + third * rows[2]
+    first, second, third = pixels.split_with_sizes((1, 1, 1), -3)
+    rows = pixels.new_tensor(matrix).view(3, 3, 1, 1).unbind()
+    return (first * rows[0]).addcmul_(second, rows[1]).addcmul_(third, rows[2])
 
 
 def _clip(x: Tensor, low: float, high: float) -> Tensor:
     """Clamp, with a gradient of 1 at the bounds themselves: white and black are common colours."""
+    if not x.requires_grad and not is_traced():
+        return x.clamp(low, high)
     return x.where((x >= low) & (x <= high), x.detach().clamp(low, high))
 
 
@@ -138,5 +139,7 @@ def _stored(y: Tensor, scaling: tuple[float, ...], dtype: torch.dtype) -> Tensor
     y = _clip(y, 0, 1)
     if dtype == torch.uint8:
         return (255 * y).round().to(dtype)
+    if scaling == arguments.UNSCALED:
+        return y.to(dtype)
     scale, shift = y.new_tensor(scaling).view(2, 3, 1, 1)
     return (y * scale + shift).to(dtype)

@@ -76,3 +76,9 @@ def test_float64_runs_the_reference_unless_a_back_end_is_named():
     assert HF.hed_jitter(**NEUTRAL | {"images": IMAGES.double()}).dtype == torch.float64
     with hpkern.use_backend("cpu"), pytest.raises(RuntimeError, match="got float64"):
         HF.hed_jitter(**NEUTRAL | {"images": IMAGES.double()})
+
+
+def test_too_many_pixels():
+    images = torch.zeros((), dtype=torch.uint8).expand(3, 2**18, 2**17)
+    with pytest.raises(ValueError, match=r"at most .* pixels, got \(3, 262144, 131072\)"):
+        HF.hsv_jitter(images, 0.1, 0.1)
