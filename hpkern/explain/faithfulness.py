@@ -11,7 +11,8 @@ _MOST_STEPS = 10_000
 
 
 class Faithfulness(NamedTuple):
-    """
+    """What `deletion_insertion` returns.
+
     Attributes:
         deletion: (N, K), the area under the deletion curve. Lower is more faithful.
         insertion: (N, K), the area under the insertion curve. Higher is more faithful.

@@ -52,17 +52,23 @@ def _token_grid(tokens: int, size: list[int], model: nn.Module) -> list[int] | N
     def spare(grid: list[int]) -> int:
         return tokens - math.prod(grid)
 
-    embedding = next((each for each in model.modules() if isinstance(each, _ConvNd)), None)
-    if embedding is not None and len(embedding.stride) == len(size):
-        grid = [length // step for length, step in zip(size, embedding.stride, strict=True)]
+    patch = next(filter(None, map(_patch_size, model.modules())), ())
+    if len(patch) == len(size):
+        grid = [length // step for length, step in zip(size, patch, strict=True)]
         if 0 <= spare(grid) <= _MOST_PREFIX_TOKENS and 0 not in grid:
             return grid
     # Hybrid and hierarchical models: any patch that is equal on all sides and tiles the input.
     common = math.gcd(*size)
     grids = [
-        [length // patch for length in size]
-        for patch in range(1, common + 1)
-        if common % patch == 0
+        [length // side for length in size] for side in range(1, common + 1) if common % side == 0
     ]
     fitting = (grid for grid in grids if 0 <= spare(grid) <= _MOST_PREFIX_TOKENS)
     return next((grid for grid in fitting if math.prod(grid) > 1), None)
+
+
+def _patch_size(module: nn.Module) -> tuple[int, ...]:
+    """Of a convolution, or of the einops Rearrange with which MONAI's perceptron cuts patches."""
+    if isinstance(module, _ConvNd):
+        return module.stride
+    lengths = getattr(module, "axes_lengths", {})
+    return tuple(lengths[name] for name in ("p1", "p2", "p3") if name in lengths)

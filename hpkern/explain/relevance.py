@@ -8,7 +8,7 @@ from torch import Tensor
 
 def _evidence(maps: Tensor) -> Tensor:
     relative = maps - maps[:, :1]  # equal maps then give zeros, which their rounded mean may not
-    return (relative - relative.mean(1, keepdim=True)).relu().sum(2)
+    return relative.sub_(relative.mean(1, keepdim=True)).relu_().sum(2)
 
 
 def _area(maps: Tensor) -> Tensor:
@@ -50,5 +50,6 @@ def relevance_index(raw: Tensor, mode: str = "evidence", *, return_sums: bool = 
     amounts = _MODES[mode](maps)
     total = amounts.sum(1, keepdim=True)
     shares = (amounts / total).masked_fill(total == 0, 1 / maps.shape[1])
-    shares = shares.masked_fill(~maps.isfinite().flatten(1).all(1, keepdim=True), torch.nan)
+    finite = maps.amin((1, 2)).isfinite() & maps.amax((1, 2)).isfinite()
+    shares = shares.where(finite[:, None], torch.nan)
     return (shares, maps.sum(2)) if return_sums else shares

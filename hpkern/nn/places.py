@@ -1,5 +1,6 @@
 """Finding and replacing a model's layers, also those that it keeps outside `nn.Module`'s books."""
 
+import operator
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -24,16 +25,21 @@ def find(model: nn.Module) -> dict[nn.Module, list[Place]]:
         places.setdefault(layer, []).append(Place(name, owners[name.rpartition(".")[0]], True))
     for prefix, owner in owners.items():
         for key, value in _plain_attributes(owner).items():
-            for name, layer in _layers_in(f"{prefix}.{key}" if prefix else key, value):
-                places.setdefault(layer, []).append(Place(name, owner, False))
+            for name, each in _reachable(f"{prefix}.{key}" if prefix else key, value):
+                if isinstance(each, nn.Module):
+                    places.setdefault(each, []).append(Place(name, owner, False))
     return places
 
 
 def replace(model: nn.Module, replacements: Mapping[nn.Module, nn.Module]) -> None:
+    """Lists and dicts change in place, since the model may hold them under several names."""
     for owner in list(model.modules()):
-        _replaced(owner._modules, replacements)
-        for key, value in _plain_attributes(owner).items():
-            vars(owner)[key] = _replaced(value, replacements)
+        attributes = _plain_attributes(owner)
+        for _, holder in list(_reachable("", [owner._modules, attributes])):
+            for key, old in _entries(holder) if isinstance(holder, list | dict) else ():
+                if (new := _replaced(old, replacements)) is not old:
+                    holder[key] = new
+        vars(owner).update(attributes)
 
 
 def _plain_attributes(module: nn.Module) -> dict[str, Any]:
@@ -46,22 +52,25 @@ def _entries(value: Any) -> list[tuple[Any, Any]]:
     return list(enumerate(value)) if isinstance(value, list) or type(value) is tuple else []
 
 
-def _layers_in(name: str, value: Any) -> Iterator[tuple[str, nn.Module]]:
-    if isinstance(value, nn.Module):
-        yield name, value
-    for key, each in _entries(value):
-        yield from _layers_in(f"{name}.{key}", each)
+def _reachable(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """The layers and containers within a value, in order. A container may hold itself."""
+    pending, seen = [(name, value)], set()
+    while pending:
+        name, value = pending.pop()
+        if isinstance(value, nn.Module) or id(value) not in seen:
+            seen.add(id(value))
+            yield name, value
+            pending += [
+                (f"{name}.{key}", each)
+                for key, each in reversed(_entries(value))
+                if isinstance(each, nn.Module | dict | list | tuple)
+            ]
 
 
 def _replaced(value: Any, replacements: Mapping[nn.Module, nn.Module]) -> Any:
-    """Lists and dicts change in place, since the model may hold them under several names."""
     if isinstance(value, nn.Module):
         return replacements.get(value, value)
-    for key, old in _entries(value):
-        if (new := _replaced(old, replacements)) is old:
-            continue
-        if isinstance(value, tuple):
-            value = (*value[:key], new, *value[key + 1 :])
-        else:
-            value[key] = new
-    return value
+    if type(value) is not tuple:
+        return value
+    new = tuple(_replaced(each, replacements) for each in value)
+    return value if all(map(operator.is_, new, value)) else new

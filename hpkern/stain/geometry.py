@@ -44,8 +44,7 @@ class Symmetries:
         return cls(choices, (height, width))
 
     def move(self, source: Tensor, out: Tensor) -> None:
-        if source.dtype in _SIGNED:  # PyTorch cannot flip the wide unsigned types
-            source, out = source.view(_SIGNED[source.dtype]), out.view(_SIGNED[source.dtype])
+        source, out = _signed(source), _signed(out)
         if source.is_cpu or source.shape[2:] != self.size:
             self.move_one_by_one(source, out)
         else:
@@ -111,8 +110,26 @@ def sampling_grid(choices: Tensor, zoom: Tensor, field: Tensor, source_size: tor
     return field.mul_(torch.cat(per_pixel, dim=1) / zoom).movedim(1, -1)
 
 
-def resample(source: Tensor, grid: Tensor, mode: str) -> Tensor:
-    """The result is float32, or float64 where that is needed to hold the source's values."""
-    wide = source.dtype != torch.float32 and source.element_size() >= 4
-    source = source.to(torch.float64 if wide else torch.float32)
+def resample(source: Tensor, grid: Tensor, mode: str = "bilinear") -> Tensor:
+    """The result is float32, or float64 if the source is."""
+    source = source.to(torch.promote_types(source.dtype, torch.float32))
     return F.grid_sample(source, grid.to(source), mode, "reflection", align_corners=False)
+
+
+def nearest_pixels(grid: Tensor, source_size: torch.Size) -> Tensor:
+    """(N, 1, H·W): the number of the source's pixel that lies nearest to each point."""
+    count = source_size.numel()
+    exact = torch.float32 if count <= 2**24 else torch.float64
+    numbers = torch.arange(count, dtype=exact, device=grid.device).view(source_size)
+    return resample(numbers.expand(len(grid), 1, -1, -1), grid, "nearest").long().flatten(2)
+
+
+def take_pixels(source: Tensor, pixels: Tensor, out: Tensor) -> None:
+    """Copies values as they are: resampling them as floats would round large ids."""
+    taken = _signed(source).flatten(2).gather(2, pixels.expand(-1, source.shape[1], -1))
+    _signed(out).copy_(taken.view(out.shape))
+
+
+def _signed(x: Tensor) -> Tensor:
+    """PyTorch can neither flip nor gather the wide unsigned types."""
+    return x.view(_SIGNED[x.dtype]) if x.dtype in _SIGNED else x

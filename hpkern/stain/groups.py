@@ -18,8 +18,10 @@ _COLOUR_STEPS = {
     "hed-strong": lambda: HEDJitter(0.2, cutoff=_CUTOFF),
 }
 GROUPS = ("basic", "morphology", "bc", *_COLOUR_STEPS)
+"""The names that `augmentation` takes."""
 
 _CPU_PIXELS_AT_ONCE = 1 << 19  # so that the steps find each other's results in the cache
+_LONGEST_WARPED_SIDE = 1 << 14  # the elastic field's weights grow with its square
 _BLUR_RADIUS = 3  # 3σ at the strongest
 
 
@@ -72,6 +74,14 @@ class Warping(Basic):
     def extra_repr(self) -> str:
         return repr(self.name)
 
+    def transform(self, images: Tensor, masks: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
+        if max(images.shape[-2:]) > _LONGEST_WARPED_SIDE:
+            raise ValueError(
+                f"a warped image may be at most {_LONGEST_WARPED_SIDE} pixels high and wide, got "
+                f"{tuple(images.shape[-2:])}; cut it into tiles"
+            )
+        return super().transform(images, masks)
+
     def fill(self, results: list[Tensor], sources: list[Tensor], symmetries: Symmetries) -> None:
         images, device = sources[0], sources[0].device
         self.check_first_gpu_batch(images)
@@ -88,12 +98,14 @@ class Warping(Basic):
             )
             zoom = uniform(count, 0.8, 1.2, device)
             grid = geometry.sampling_grid(symmetries.choices[part], zoom, field, images.shape[2:])
-            x = self._change_values(geometry.resample(_colours(images[part]), grid, "bilinear"))
+            x = self._change_values(geometry.resample(_colours(images[part]), grid))
             x = x.mul_(255).round_() if images.dtype == torch.uint8 else x
             for channel in range(3):  # twice as fast as at once, if the result is interleaved
                 results[0][part, channel] = x[:, channel]
-            for result, mask in zip(results[1:], sources[1:], strict=True):
-                result[part] = geometry.resample(mask[part], grid, "nearest")
+            if len(sources) > 1:
+                pixels = geometry.nearest_pixels(grid, images.shape[2:])
+                for result, mask in zip(results[1:], sources[1:], strict=True):
+                    geometry.take_pixels(mask[part], pixels, result[part])
 
     def _change_values(self, x: Tensor) -> Tensor:
         count, device = len(x), x.device

@@ -38,6 +38,7 @@ class ImageTransform(nn.Module):
         raise NotImplementedError
 
     def forward(self, *inputs: Any) -> Any:
+        """The transformed sample. Several arguments come back as a tuple."""
         return self._on_sample(inputs[0] if len(inputs) == 1 else inputs, self.transform)
 
     def _on_sample(self, sample: Any, transform: Transform) -> Any:

@@ -140,3 +140,12 @@ def test_a_nan_input_misleads_neither_the_search_nor_the_other_images():
     assert result.layer == clean.layer
     assert result.maps[0].isnan().all()
     assert torch.equal(result.maps[1], clean.maps[1])
+
+
+@pytest.mark.parametrize("patch", [(4, 8, 16), (8, 8, 16)], ids=str)
+def test_a_perceptron_vit_with_unequal_patch_sides(patch):
+    """The first has as many tokens as patches of 8×8×8 would give."""
+    options = {"proj_type": "perceptron", "classification": True}
+    model = nets.ViT(1, 32, patch, 12, 12, num_layers=1, num_heads=2, **options)
+    result = Explainer(model)(torch.randn(1, 1, 32, 32, 32))
+    assert result.raw.shape[2:] == tuple(32 // side for side in patch)

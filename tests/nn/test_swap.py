@@ -218,3 +218,17 @@ def test_a_convolution_with_its_own_forward_is_converted_only_by_name():
     with pytest.warns(UserWarning, match="'1' .Causal has a forward method of its own"):
         assert hpkern.swap_pooling(model, strided=True) == ["2"]
     assert hpkern.swap_pooling(model, strided=True, only="1") == ["1"]
+
+
+def test_containers_that_hold_themselves_or_nest_deeply():
+    model = plain()
+    model.settings = {"pool": nn.MaxPool3d(2), "steps": []}
+    model.settings["self"] = model.settings
+    model.steps = (model.settings["steps"], nn.MaxPool3d(2))
+    model.settings["steps"].append(model.steps)
+    model.nested = innermost = [nn.MaxPool3d(2)]
+    for _ in range(2000):
+        model.nested = [model.nested] * 2
+    assert swap_pooling(model)[:4] == ["1", "2", "settings.pool", "settings.steps.0.1"]
+    pools = model.settings["self"]["pool"], model.steps[1], model.steps[0][0][1], innermost[0]
+    assert all(isinstance(each, BPCAPool3d) for each in pools)

@@ -245,3 +245,16 @@ def test_refuses():
         augmentation("basic")(torch.rand(3, 8, 8), torch.zeros(4, 4))
     with pytest.raises(ValueError, match=r"mask must match.*got \(8, 8\)"):
         augmentation("basic")(torch.rand(2, 3, 8, 8), torch.zeros(8, 8))
+
+
+@pytest.mark.parametrize("dtype", [np.int64, np.uint64])
+def test_the_largest_mask_ids_are_kept(dtype):
+    largest = np.iinfo(dtype).max
+    mask = largest - quadrant(24, 24).numpy().astype(dtype)
+    _, moved = augmentation("morphology")(np.zeros((24, 24, 3), np.uint8), mask)
+    assert np.unique(moved).tolist() == [largest - 1, largest]
+
+
+def test_an_image_too_long_to_warp():
+    with pytest.raises(ValueError, match=r"at most 16384 pixels .* got \(2, 100000\)"):
+        augmentation("bc")(torch.zeros(3, 2, 100_000))
