@@ -1,6 +1,8 @@
 """`hpkern check` on a test-only build of an extension, in a process that may crash.
 
 python -m tests.native.run_cases FOLDER EXTENSION [name-filter]
+
+The filter "fuzz" runs fuzz.py instead.
 """
 
 import sys
@@ -8,6 +10,8 @@ from pathlib import Path
 
 from tests import native_build
 from tests.commands import python
+
+_FUZZED_CALLS = 2000
 
 
 def in_subprocess(folder, extension, only="", **environment):
@@ -19,11 +23,16 @@ def in_subprocess(folder, extension, only="", **environment):
 def main(folder, extension, only=""):
     from hpkern._runtime import backends, native
     from hpkern.check import report
+    from tests.native import fuzz
 
     module = native_build.load(Path(folder), extension)
     native.extension = lambda _: module
     backends.device_type = lambda _: "cpu"
-    report.run(["cuda" if "cuda" in extension else "cpu"], only)
+    backend = "cuda" if "cuda" in extension else "cpu"
+    if only == "fuzz":
+        assert fuzz.run(backend, range(_FUZZED_CALLS)) > _FUZZED_CALLS // 2
+    else:
+        report.run([backend], only)
 
 
 if __name__ == "__main__":

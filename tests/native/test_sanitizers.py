@@ -1,4 +1,4 @@
-"""The native code runs every case clean under AddressSanitizer and UBSan."""
+"""The native code runs every case, and random calls, clean under AddressSanitizer and UBSan."""
 
 import subprocess
 import sys
@@ -26,6 +26,16 @@ def library(name):
     ],
 )
 def test_cases_run_clean(extension):
+    run_sanitized(extension)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("extension", [WIDEST, *NARROWER])
+def test_random_calls_run_clean(extension):
+    run_sanitized(extension, "fuzz")
+
+
+def run_sanitized(extension, only=""):
     emulated = extension == "_cuda_emulated"
     folder = native_build.build(
         "sanitized-emulated" if emulated else "sanitized",
@@ -36,8 +46,9 @@ def test_cases_run_clean(extension):
     status, output = run_cases.in_subprocess(
         folder,
         extension,
+        only,
         # Python links neither, and libasan must find libstdc++ to follow exceptions.
         LD_PRELOAD=f"{library('libasan.so')} {library('libstdc++.so')}",
         ASAN_OPTIONS="detect_leaks=0",  # Python and PyTorch keep their memory to the end
     )
-    assert status == 0, output
+    assert status == 0, output[-10_000:]

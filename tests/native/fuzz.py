@@ -1,0 +1,162 @@
+"""Random calls of the public functions, with any shape, strides, type and non-finite values.
+
+Calls are checked against the reference where their values are ordinary. Otherwise they may raise,
+but must not crash. Each call is printed first, so that the last line names a crash.
+"""
+
+import math
+import random
+
+import torch
+
+import hpkern
+from hpkern import functional as HF
+from hpkern.check.case import Case, error
+
+FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+SIZES = (1, 1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 33, 65)
+POISONS = (math.nan, math.inf, -math.inf, 3e38, -1e300, 1e-42, 5e-324)
+
+
+def sizes(count, most, least=1):
+    while math.prod(drawn := [max(least, random.choice(SIZES)) for _ in range(count)]) > most:
+        pass
+    return drawn
+
+
+def laid_out(values):
+    """The same values in an allocation that ends where they do, so that an overrun is seen."""
+    order = list(range(values.dim()))
+    layout = random.choice(["dense", "dense", "channels-last", "permuted", "sliced", "broadcast"])
+    if layout == "broadcast" and values.numel() and order:
+        return values.narrow(random.choice(order), 0, 1).clone().expand(values.shape)
+    if layout == "channels-last" and len(order) > 2:
+        order.append(order.pop(1))
+    if layout == "permuted":
+        random.shuffle(order)
+    strides, step = [0] * len(order), 1
+    for axis in reversed(order):
+        strides[axis] = step = step * (random.choice([1, 1, 2]) if layout == "sliced" else 1)
+        step *= max(values.shape[axis], 1) + (layout == "sliced") * random.randrange(3)
+    return torch.empty_strided(values.shape, strides, dtype=values.dtype).copy_(values)
+
+
+def tensor(values, dtype, poisoned):
+    for _ in range(random.randint(1, 4) * (poisoned and values.numel() > 0)):
+        values.view(-1)[random.randrange(values.numel())] = random.choice(POISONS)
+    return laid_out(values.to(dtype))
+
+
+def normal(*shape):
+    return torch.randn(shape, dtype=torch.float64)
+
+
+def pooling(poisoned):
+    dims, dtype = random.choice([2, 3]), random.choice(FLOATS)
+    kernel = [random.choice([1, 2, 2, 2, 3, 3, 4]) for _ in range(dims)]
+    window = {"kernel_size": kernel}
+    if random.random() < 0.5:
+        window["stride"] = [random.choice([1, 2, 2, 3]) for _ in kernel]
+        window["padding"] = [random.randint(0, size // 2) for size in kernel]
+        window["dilation"] = [random.choice([1, 1, 1, 2]) for _ in kernel]
+    options = {
+        "ceil_mode": random.random() < 0.3,
+        "n_components": random.choice([1, 1, 1, 2]),
+        "scope": random.choice(["sample", "sample", "batch", "channel"]),
+        "basis_grad": random.random() < 0.8,
+        "track_running_stats": random.random() < 0.3,
+    }
+    shape = [random.choice([0, 1, 1, 2, 3]), *sizes(1 + dims, 20_000, random.choice([1, 4]))]
+
+    def pool_and_unpool(x):
+        pool = getattr(hpkern, f"BPCAPool{dims}d")(**window, **options, return_basis=True)
+        y, basis = pool(x)
+        unpool = getattr(hpkern, f"BPCAUnpool{dims}d")(**window)
+        return y, unpool(laid_out(y), basis, x.shape)
+
+    # Tied eigenvalues leave the basis open, so only the fixed one of a first step is compared.
+    x = tensor(normal(*shape), dtype, poisoned).requires_grad_()
+    return pool_and_unpool, [x], (window, options), options["track_running_stats"]
+
+
+def colours(poisoned):
+    count, dtype = random.randrange(4), random.choice([torch.uint8] * 2 + [*FLOATS])
+    values = torch.rand(count, 3, *sizes(2, 5000), dtype=torch.float64)
+    images = tensor(values * 255 if dtype == torch.uint8 else values, dtype, poisoned)
+    options = random.choice([{}, {"mean": 0.5, "std": 0.25}])
+    if random.random() < 0.5:
+        function, parameters = HF.hsv_jitter, [normal(count), normal(count).clamp(-1, 1)]
+    else:
+        function, parameters = HF.hed_jitter, [1 + 0.1 * normal(count, 3), 0.1 * normal(count, 3)]
+        options["density"] = random.choice(["tellez", "beer-lambert"])
+    inputs = [
+        images,
+        *(tensor(each, torch.float32, poisoned and random.random() < 0.5) for each in parameters),
+    ]
+    for each in inputs:
+        each.requires_grad_(function is HF.hed_jitter and dtype != torch.uint8)
+    return lambda *inputs: function(*inputs, **options), inputs, (function.__name__, options), True
+
+
+def maps(poisoned):
+    dims, count, classes = random.choice([2, 3]), random.randrange(4), random.choice([1, 2, 9])
+    channels, *source = sizes(1 + dims, 10_000)
+    size = sizes(dims, 5000)
+    weights = random.choice(
+        [(classes, channels), (count, classes, channels), (count, classes, channels, *source)]
+    )
+    inputs = [
+        tensor(normal(count, channels, *source), random.choice(FLOATS), poisoned),
+        tensor(normal(*weights), random.choice(FLOATS), poisoned and random.random() < 0.5),
+    ]
+    if random.random() < 0.5:
+        options = random.choice([size, None]), random.random() < 0.7, random.random() < 0.7
+        return lambda *inputs: HF.cam(*inputs, *options), inputs, options, True
+    images = laid_out(torch.randint(256, (count, random.choice([1, 3]), *size), dtype=torch.uint8))
+    return lambda *inputs: HF.cam_overlay(*inputs, "gray"), [images, *inputs], "overlay", True
+
+
+def run(backend, seeds):
+    """Return how many calls ran to their end."""
+    finished = 0
+    for seed in seeds:
+        random.seed(seed)
+        torch.manual_seed(seed)
+        torch.set_num_threads(random.choice([1, 3]))
+        poisoned = random.random() < 0.3
+        draw = random.choice([pooling, pooling, colours, maps])
+        function, inputs, options, comparable = draw(poisoned)
+        print(
+            seed,
+            draw.__name__,
+            [(x.shape, x.stride(), x.dtype) for x in inputs],
+            options,
+            flush=True,
+        )
+        case, state, results = Case("fuzz", list, function, 0), random.getstate(), []
+        name = "auto" if inputs[0].dtype == torch.float64 and draw is colours else backend
+        for each in [name, "reference"] if comparable and not poisoned else [name]:
+            random.setstate(state)
+            try:
+                with hpkern.use_backend(each):
+                    results.append(case.evaluate(inputs))
+            except ValueError as refusal:
+                results.append(str(refusal))
+        if not isinstance(results[0], str):
+            finished += 1
+            assert poisoned or all(each.isfinite().all() for part in results[0] for each in part)
+        if len(results) == 2:
+            compare(*results)
+    return finished
+
+
+def compare(actual, expected):
+    if isinstance(actual, str) or isinstance(expected, str):
+        assert actual == expected
+        return
+    for ours, theirs in zip(actual[0] + actual[1], expected[0] + expected[1], strict=True):
+        if ours.is_floating_point():
+            tolerance = max(4 * torch.finfo(ours.dtype).eps, 1e-3)
+            assert error(ours, theirs) <= tolerance or (ours - theirs).abs().max() < 1e-5
+        else:
+            assert error(ours, theirs) <= 1
