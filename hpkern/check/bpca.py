@@ -82,9 +82,9 @@ CASES = [
         (1, *_ODD[1:]),
     ),
     _case(
-        "overlapping 1x3x3",
-        partial(HF.bpca_pool3d, kernel_size=(1, 3, 3), stride=2, padding=(0, 1, 1)),
-        (1, 20, 1, 7, 9),
+        "overlapping 2x2x2",
+        partial(HF.bpca_pool3d, stride=1, padding=1),
+        (2, 24, 2, 3, 3),
         torch.bfloat16,
         channels_last=True,
     ),
