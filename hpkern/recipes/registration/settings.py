@@ -81,7 +81,7 @@ class Settings(RecipeSettings):
     window: Annotated[int, Field(ge=3, le=63)] = 5
     """The side of NCC's window, an odd number of voxels."""
     diffusion: NonNegativeFloat | None = None
-    """The weight of the smoothness loss. By default 0.05 with mse, 0.5 with ncc."""
+    """The weight of the smoothness loss. By default 0.05 with mse, 0.25 with ncc."""
     label_weight: NonNegativeFloat = 0
     """The weight of the label loss, 1 - Dice. With 0 training uses no labels; otherwise try 3."""
 
@@ -102,7 +102,7 @@ class Settings(RecipeSettings):
     def diffusion_weight(self) -> float:
         if self.diffusion is not None:
             return self.diffusion
-        return 0.5 if self.similarity == "ncc" else 0.05
+        return 0.25 if self.similarity == "ncc" else 0.05
 
     @model_validator(mode="after")
     def _agree(self) -> Self:
