@@ -4,7 +4,7 @@ from hpkern.bench import registration
 
 
 def comparisons(device):
-    for shape in ((32, 48, 32), (80, 96, 112)):
+    for shape in ((32, 48, 32), (64, 80, 64)):
         for dtype in (torch.float32, torch.bfloat16):
             yield registration.training_step(shape, dtype, device)
 

@@ -63,8 +63,9 @@ def load(settings: Settings) -> Data:
     spacing = (settings.spacing,) * 3 if settings.spacing else survey.spacing
     median = np.median(survey.shapes(spacing), axis=0)
     box = np.where(median < _BOX_STEP, median, _BOX_STEP * np.floor(median / _BOX_STEP + 0.5))
-    placement = _placement(settings, spacing, tuple(box.astype(int).tolist()))
-    placement.shape_for(*survey.grids.values())  # refuses a volume that is too large
+    placement = _placement(
+        settings, spacing, tuple(box.astype(int).tolist()), *survey.grids.values()
+    )
     return Data(parts, atlas, found.pairs, survey.grids, labels, placement)
 
 
@@ -125,5 +126,9 @@ def _scored(names: dict[int, str], settings: Settings) -> dict[int, str]:
     return {each: names[each] for each in sorted(settings.scored_labels or names)}
 
 
-def _placement(settings: Settings, spacing: tuple[float, ...], box: tuple[int, ...]) -> Placement:
-    return Placement(spacing, settings.shape or box, settings.padding, settings.rescale)
+def _placement(
+    settings: Settings, spacing: tuple[float, ...], box: tuple[int, ...], *grids: Grid
+) -> Placement:
+    placement = Placement(spacing, settings.shape or box, settings.padding, settings.rescale)
+    placement.shape_for(*grids)  # refuses what is too large, before training
+    return placement

@@ -1,5 +1,6 @@
 """Which case is moved onto which. Two cases of one subject are never drawn as a pair."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 from pathlib import Path
@@ -23,17 +24,10 @@ class Pair(NamedTuple):
     fixed_classes: Tensor
 
 
-def training_cases(data: Data, scratch: Path) -> Prepared[tuple[Tensor, Tensor]]:
+def training_cases(data: Data, scratch: Path | None) -> Prepared[tuple[Tensor, Tensor]]:
     """The atlas, if there is one, and then the training cases, in the training box."""
     cases = [*filter(None, [data.atlas]), *data.parts["train"]]
-    return Prepared(cases, _InTrainingBox(data), spill=scratch)
-
-
-class _InTrainingBox(NamedTuple):
-    data: Data
-
-    def __call__(self, case: Case) -> tuple[Tensor, Tensor]:
-        return self.data.read(case, self.data.placement.shape)
+    return Prepared(cases, functools.partial(data.read, shape=data.placement.shape), spill=scratch)
 
 
 class TrainingPairs:

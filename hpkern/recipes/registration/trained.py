@@ -1,13 +1,11 @@
 """The network of a finished run."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from hpkern.data.volumes import Grid, Volume
 from hpkern.models.voxelmorph import VoxelMorph
 from hpkern.recipes.registration.placement import Placement
 from hpkern.recipes.registration.settings import Settings
@@ -33,20 +31,6 @@ class Registrar:
     passes: int
     synthetic: bool
     """Whether it has only seen synthetic deformations of the MNI152 brain."""
-
-    @property
-    def spacing(self) -> tuple[float, ...]:
-        return self.placement.spacing
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.placement.shape
-
-    def shape_for(self, *grids: Grid) -> tuple[int, ...]:
-        return self.placement.shape_for(*grids)
-
-    def place(self, volume: Volume, shape: Sequence[int]) -> Volume:
-        return self.placement.place(volume, shape)
 
     @torch.no_grad()
     def displacement(self, moving: Tensor, fixed: Tensor) -> Tensor:
