@@ -126,9 +126,9 @@ class Registration(Task):
 
 
 def _slices(pair: Pair, image: Tensor, classes: Tensor, field: Tensor) -> dict[str, Any]:
-    """The slice across the shortest axis that has most of the fixed labels, or the middle one."""
+    """The sagittal slice with most of the fixed labels. A thin slab is cut along its face."""
     shape = pair.fixed.shape[2:]
-    across = min((2, 0, 1), key=shape.__getitem__)
+    across = shape.index(min(shape)) if 2 * min(shape) < shape[0] else 0
     within = [axis for axis in range(3) if axis != across]
     labelled = (pair.fixed_classes[0, 0] > 0).sum(within)
     place = int(labelled.argmax()) if labelled.any() else shape[across] // 2
