@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from hpkern.data.volumes import Volume
 # The thesis's OASIS release calls its training folder All.
 _PARTS = {
     "train": r"train(ing)?|tr|all",
-    "validation": r"val(id|idation)?|dev",
+    "validation": r"va(l|lid|lidation)?|dev",
     "test": r"test(ing)?|ts",
 }
 
@@ -47,10 +47,6 @@ class VolumeSet:
     """Not among `cases`."""
     problems: tuple[str, ...] = ()
     """Faults of the layout, which are reported together with those of the files."""
-
-    def pairs_among(self, cases: Iterable[Case]) -> list[tuple[Case, Case]]:
-        among = set(cases)
-        return [pair for pair in self.pairs if among.issuperset(pair)]
 
 
 def stem_of(path: Path) -> str:

@@ -44,10 +44,10 @@ def read_volume(path: str | Path, item: int | None = None) -> Volume:
     """A 3D image as float32, in the file's own units and axis order.
 
     NaN, which tools write where they have no data, becomes 0, or the lowest value if that is
-    negative. `item` picks an array of a .pkl file; the default is the first.
+    negative. `item` picks an array of a .pkl file that holds a pair of cases.
     """
     with naming(path):
-        values, affine, header = _read(Path(path), IMAGE_KEYS, item or 0)
+        values, affine, header = _read(Path(path), IMAGE_KEYS, item)
         with np.errstate(over="ignore"):
             values = values.astype(np.float32, order="C")
         if not np.isfinite(values).all():
@@ -65,7 +65,7 @@ def read_labels(
 ) -> Volume:
     """A label map with the file's own ids, as uint8 if they fit and as int32 otherwise.
 
-    `item` picks an array of a .pkl file; the default is the first label map. Given the file and
+    `item` picks an array of a .pkl file that holds a pair of cases. Given the file and
     grid of the `image` that they label, they must lie on that grid.
     """
     with naming(path):
@@ -89,6 +89,11 @@ def read_labels(
             f"{labels.grid} against {grid}"
         )
     return Volume(labels.values, grid.affine, grid.header)
+
+
+def check_not_blank(path: Path, image: Volume) -> None:
+    if (low := image.values.min()) == image.values.max():
+        raise ValueError(f"the image {path} is blank: every voxel is {low:g}")
 
 
 def check_volume_name(path: Path) -> None:
@@ -187,7 +192,10 @@ def _read_array(
             return array_files.read_array(file), None
     if suffix_of(path) == ".pkl":
         arrays = array_files.read_pickle(path)
-        item = len(arrays) // 2 if item is None else item
+        if item is None:
+            if len(arrays) > 2:
+                raise ValueError(f"it holds {len(arrays)} arrays; save the one you mean by itself")
+            item = len(arrays) - 1 if keys == LABEL_KEYS else 0
         if item >= len(arrays):
             raise ValueError(f"expected at least {item + 1} arrays, got {len(arrays)}")
         return arrays[item], None

@@ -45,7 +45,7 @@ def from_folder(root: Path) -> VolumeSet:
     cases, pairs, atlas = [], [], None
     for image, name in zip(images, case_names(images), strict=True):
         folders = image.relative_to(root).parts[:-1]
-        part = next(filter(None, map(part_named, folders)), None)
+        part = next(filter(None, map(_part_of, folders)), None)
         subject = _subject(image.parent.parts[len(top.parts) :], image) or name
         try:
             held = _cases_in(Case(name, subject, image, labels_of[image], part))
@@ -59,6 +59,14 @@ def from_folder(root: Path) -> VolumeSet:
         if len(held) == 2:
             pairs.append((held[0], held[1]))
     return VolumeSet(root, tuple(cases), {}, tuple(pairs), atlas, tuple(problems))
+
+
+def _part_of(folder: str) -> str | None:
+    """Of test/, and of imagesTs/. imagesTr/ is all that a challenge publishes, so it is split."""
+    twin = _IMAGE_FOLDER.fullmatch(folder)
+    if twin and twin[2] and twin[2].casefold() != "tr":
+        return part_named(twin[2])
+    return part_named(folder)
 
 
 def _volume_files(root: Path) -> Iterator[Path]:
@@ -163,7 +171,7 @@ def _cases_in(case: Case) -> list[Case]:
     if count < 4:
         return [Case(case.name, case.subject, path, path if count == 2 else None, case.part)]
     numbered = re.fullmatch(r"p_(\d+)_(\d+)", stem_of(path))
-    subjects = numbered.groups() if numbered else (case.subject, case.subject)
+    subjects = [f"p_{n}" for n in numbered.groups()] if numbered else [case.subject] * 2
     return [
         Case(f"{case.name}_{role}", subjects[item], path, path, case.part, (item, item + 2))
         for item, role in enumerate(("moving", "fixed"))

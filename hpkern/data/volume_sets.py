@@ -1,5 +1,6 @@
 """From `--data` to checked and split cases, which are read as they are needed."""
 
+import hashlib
 import os
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -14,7 +15,7 @@ import torch
 from hpkern import _files
 from hpkern.data.grids import Grid
 from hpkern.data.volume_cases import Case, VolumeSet
-from hpkern.data.volume_files import SUFFIXES, read_labels, read_volume
+from hpkern.data.volume_files import SUFFIXES, check_not_blank, read_labels, read_volume
 from hpkern.data.volume_folders import from_folder
 from hpkern.data.volume_lists import from_json, from_table
 from hpkern.data.volumes import label_ids_in
@@ -108,6 +109,7 @@ def check_volumes(found: VolumeSet, need_labels: bool) -> Survey:
         findings = list(readers.map(_inspect, cases))
     problems = [*found.problems, *_conflicts(cases)]
     problems += [problem for each in findings for problem in each.problems]
+    problems += _copies(found.cases, findings)
     unlabelled = [case for case in found.cases if case.labels is None]
     label_ids = sorted(set().union(*(each.label_ids for each in findings)))
     if len(unlabelled) < len(found.cases):
@@ -130,16 +132,17 @@ class _Findings(NamedTuple):
     grid: Grid | None
     label_ids: list[int]
     problems: list[str]
+    digest: bytes | None
 
 
 def _inspect(case: Case) -> _Findings:
-    grid, problems = None, []
+    grid, digest, problems = None, None, []
     ids: list[int] = []
     try:
         image = read_volume(case.image, case.items[0])
         grid = image.grid
-        if (low := image.values.min()) == image.values.max():
-            problems.append(f"the image {case.image} is blank: every voxel is {low:g}")
+        check_not_blank(case.image, image)
+        digest = hashlib.sha256(image.values.numpy().data).digest()
     except ValueError as error:
         problems.append(str(error))
     try:
@@ -153,7 +156,19 @@ def _inspect(case: Case) -> _Findings:
             f"{case.labels} holds {len(ids)} different values, but a set may have "
             f"{MOST_LABELS} labels at most; is it an image?"
         )
-    return _Findings(grid, ids[: MOST_LABELS + 1], problems)
+    return _Findings(grid, ids[: MOST_LABELS + 1], problems, digest)
+
+
+def _copies(cases: Sequence[Case], findings: Sequence[_Findings]) -> list[str]:
+    """One scan under two subjects could be both trained and tested on."""
+    first: dict[bytes, Case] = {}
+    return [
+        f"{original.image} and {case.image} hold the same voxels, but are different subjects; "
+        "remove one, or give both one subject in a CSV file"
+        for case, found in zip(cases, findings, strict=False)
+        if found.digest
+        and (original := first.setdefault(found.digest, case)).subject != case.subject
+    ]
 
 
 def _conflicts(cases: Sequence[Case]) -> list[str]:

@@ -1,5 +1,6 @@
 import json
 import pickle
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +9,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hpkern.data.volume_files import read_volume
 from hpkern.data.volume_sets import (
     Case,
     Prepared,
@@ -23,7 +25,8 @@ IMAGE = np.arange(120, dtype=np.float32).reshape(4, 5, 6)
 
 def make(root, *names):
     for name in names:
-        save(root / name)
+        is_labels = "seg" in Path(name).name or "label" in Path(name).parent.name
+        save(root / name, IMAGE % 3 if is_labels else IMAGE + zlib.crc32(name.encode()) % 2**20)
 
 
 def checked(path, need_labels=True):
@@ -75,9 +78,9 @@ def test_learn2reg_holds_out_its_validation_pairs(tmp_path):
     found = checked(tmp_path)
     split = split_volumes(found, seed=0)
     assert sorted(case.subject for case in split["test"]) == ["Task_0003"] * 2 + ["Task_0004"] * 2
-    [(moving, fixed)] = found.pairs_among(split["test"])
+    [(moving, fixed)] = found.pairs
+    assert {moving, fixed} <= set(split["test"])
     assert (moving.name, fixed.name) == ("Task_0004_0000", "Task_0003_0000")
-    assert not found.pairs_among(split["train"])
     assert found.label_names == {1: "liver"}
 
 
@@ -96,6 +99,20 @@ def test_nnunet(tmp_path):
     found = checked(tmp_path)
     assert [case.labels.name for case in found.cases] == ["a_11.nii", "a_1.nii"]
     assert found.label_names[1] == "liver"
+
+
+def test_twin_folders_keep_their_own_test_cases(tmp_path):
+    cases = [f"Tr/{n}" for n in "abcd"] + [f"Ts/{n}" for n in "efg"] + ["Va/h"]
+    make(tmp_path, *(f"{kind}{case}.nii" for case in cases for kind in ("images", "labels")))
+    split = split_volumes(checked(tmp_path), seed=0)
+    assert ["".join(case.name for case in part) for part in split.values()] == ["abcd", "h", "efg"]
+
+
+def test_a_copied_scan_is_not_two_subjects(tmp_path):
+    make(tmp_path, "a.nii", "b.nii")
+    (tmp_path / "c.nii").symlink_to(tmp_path / "a.nii")
+    with pytest.raises(ValueError, match=r"a\.nii and .*c\.nii hold the same voxels"):
+        checked(tmp_path, need_labels=False)
 
 
 @pytest.mark.parametrize(
@@ -146,8 +163,8 @@ def test_the_faults_of_a_table(tmp_path):
 def test_the_thesis_pickles(tmp_path):
     contents = {
         **{
-            f"{name}.pkl": (IMAGE, IMAGE % 3)
-            for name in ("atlas", "Train/s1", "Train/s2", "Val/s3")
+            f"{name}.pkl": (IMAGE - number, IMAGE % 3)
+            for number, name in enumerate(("atlas", "Train/s1", "Train/s2", "Val/s3"))
         },
         "Test/p_0438_0439.pkl": (IMAGE, IMAGE + 1, IMAGE % 2, IMAGE % 4),
     }
@@ -156,10 +173,12 @@ def test_the_thesis_pickles(tmp_path):
         (tmp_path / name).write_bytes(pickle.dumps(content))
     found = checked(tmp_path)
     subjects = {part: [c.subject for c in cases] for part, cases in split_volumes(found, 0).items()}
-    assert subjects == {"train": ["s1", "s2"], "validation": ["s3"], "test": ["0438", "0439"]}
+    assert subjects == {"train": ["s1", "s2"], "validation": ["s3"], "test": ["p_0438", "p_0439"]}
     [pair] = found.pairs
     tops = [[each.values.max() for each in case.read()] for case in (*pair, found.atlas)]
     assert tops == [[119, 1], [120, 3], [119, 2]]
+    with pytest.raises(ValueError, match="holds 4 arrays"):
+        read_volume(pair[0].image)
 
 
 @pytest.mark.parametrize(

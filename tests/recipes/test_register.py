@@ -30,8 +30,9 @@ def save_head(path, grid, motion=None):
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("register")
-    for subject in "abcde":
-        save_head(folder / "data" / subject / "t1.nii", centred((12, 14, 12), spacing=(2.5,) * 3))
+    for shift, subject in enumerate("abcde"):
+        grid = centred((12, 14, 12), spacing=(2.5,) * 3, centre=(shift / 4, 0, 0))
+        save_head(folder / "data" / subject / "t1.nii", grid)
     line = "train registration --width 4 --steps 1 --validations 1 --passes 1 --data"
     result = invoke(line, folder / "data", "--out", folder / "run")
     assert result.exit_code == 0, result.output

@@ -7,11 +7,12 @@ from typing import Literal
 
 import numpy as np
 import torch
+from scipy import linalg
 
 from hpkern import _files
 from hpkern.data.itk_fields import apply_field, itk_affine, itk_field, write_field
-from hpkern.data.volume_files import naming, read_labels, read_volume, write_volume
-from hpkern.data.volumes import Grid, Volume, label_ids_in, normalize
+from hpkern.data.volume_files import check_not_blank, naming, read_labels, read_volume, write_volume
+from hpkern.data.volumes import Grid, Volume, label_ids_in, normalize, resample
 from hpkern.metrics import jacobian, overlap
 from hpkern.recipes.registration.alignment import (
     LEAST_AGREEMENT,
@@ -41,7 +42,10 @@ def register_files(
 ) -> Iterator[str]:
     """Write all results or none, and yield what there is to tell the user along the way."""
     targets = [out / name for name in _OUTPUTS]
-    _check_targets(targets, [moving_path, fixed_path, labels_path, fixed_labels_path], overwrite)
+    if out.is_file():
+        raise NotADirectoryError(f"--out must be a folder, got the file {out}")
+    inputs = filter(None, [moving_path, fixed_path, labels_path, fixed_labels_path])
+    _files.check_targets(targets, inputs, overwrite)
     moving, labels = _read(moving_path, labels_path)
     fixed, fixed_labels = _read(fixed_path, fixed_labels_path)
     registrar = load_registrar(run, model)
@@ -106,32 +110,29 @@ def register(
     # Nothing lies beside a single slice.
     has_depth = torch.tensor(fixed.grid.canonical().shape).view(3, 1, 1, 1) > 1
     displacement = displacement.cpu() * has_depth
-    folding = jacobian.folding(jacobian.determinant(displacement))
     seen = Volume(displacement, fixed_seen.affine)
+    unpadded = resample(seen, fixed.grid.canonical().with_spacing(placement.spacing))
+    folding = jacobian.folding(jacobian.determinant(unpadded.values))
     return itk_field(seen, moving_seen, moving.grid, fixed.grid), folding
-
-
-def _check_targets(targets: list[Path], inputs: list[Path | None], overwrite: bool) -> None:
-    if (out := targets[0].parent).is_file():
-        raise NotADirectoryError(f"--out must be a folder, got the file {out}")
-    for target in filter(Path.exists, targets):
-        if any(each and each.exists() and each.samefile(target) for each in inputs):
-            raise ValueError(f"{target} is one of the inputs; choose another --out")
-        _files.prepare_output(target, overwrite)
 
 
 def _read(path: Path, labels_path: Path | None) -> tuple[Volume, Volume | None]:
     image = read_volume(path)
     with naming(path):
         itk_affine(image.grid)  # refuses what ITK could not place
-        if (low := image.values.min()) == image.values.max():
-            raise ValueError(f"it is blank: every voxel is {low:g}")
+    check_not_blank(path, image)
     return image, read_labels(labels_path, image=(path, image.grid)) if labels_path else None
 
 
 def _describe(alignment: Alignment, align: Align) -> str:
     if align == "affine":
-        return f"Aligned by an affine map: {_measures(alignment)}."
+        turn, stretch = linalg.polar(alignment.matrix[:3, :3])
+        degrees = np.degrees(np.arccos(np.clip((turn.trace() - 1) / 2, -1, 1)))
+        least, _, most = np.linalg.eigvalsh(stretch)
+        return (
+            f"Aligned by an affine map, which turns by {degrees:.0f}° from the headers and scales "
+            f"by {least:.2f} to {most:.2f}: {_measures(alignment)}."
+        )
     doubt = "" if alignment.is_convincing else " The pair may not be roughly aligned."
     return f"Placed by their {align}: {_measures(alignment)}.{doubt}"
 
