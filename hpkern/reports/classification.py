@@ -36,11 +36,8 @@ Data = Mapping[str, Any]
 
 
 def interval(estimate: Data) -> str:
-    """An estimate of a share, as `0.912 (0.850–0.961)`."""
-    value, low, high = np.array([estimate[key] for key in ("value", "low", "high")], float).clip(
-        0, 1
-    )
-    return cell(value) if np.isnan(low) else f"{cell(value)} ({cell(low)}–{cell(high)})"
+    """An estimate of a share as text, with its interval cut to the range from 0 to 1."""
+    return cell({key: np.float64(estimate[key]).clip(0, 1) for key in ("value", "low", "high")})
 
 
 def metrics_table(

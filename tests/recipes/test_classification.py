@@ -44,7 +44,7 @@ def test_the_positive_class(classes, named, expected):
 
 
 def test_an_interval_of_a_share_stays_within_0_and_1():
-    assert interval({"value": 0.9, "low": 0.7, "high": 1.1}) == "0.900 (0.700–1.000)"
+    assert interval({"value": 0.9, "low": 0.7, "high": 1.1}) == "0.900 (0.700 to 1.000)"
     assert interval({"value": 0.9, "low": np.nan, "high": np.nan}) == "0.900"
     assert interval({"value": None, "low": None, "high": None}) == "n/a"
 
