@@ -15,6 +15,7 @@ def explain(
         typer.Option(help="One of the run's models.", show_default="the recipe's choice"),
     ] = None,
     top: Annotated[int, typer.Option(min=1, max=16, help="Maps of the likeliest classes.")] = 2,
+    cpu: Annotated[bool, typer.Option("--cpu", help="Leave the GPU alone.")] = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace old pictures.")] = False,
 ) -> None:
     """Classify new images with a trained model, and draw its class activation maps."""
@@ -27,10 +28,10 @@ def explain(
     from hpkern.recipes.classification.sheets import explain_file
 
     predictor, failures = load_predictor(run, model), 0
-    typer.echo(f"Model: {predictor.model}", err=True)
+    typer.echo(f"Model: {predictor}", err=True)
     for path, target in targets.items():
         try:
-            name, probability, sheet = explain_file(predictor, path, top)
+            name, probability, sheet = explain_file(predictor, path, top, cpu)
             with _files.writing(target, overwrite) as draft:
                 sheet.save(draft, compress_level=1)
         except (ValueError, OSError) as error:

@@ -29,11 +29,12 @@ class Scores(TypedDict):
     """
     Attributes:
         images, groups: How many were scored.
+        units: What the bootstrap drew, in words: "12 groups" or "40 images".
         positive: With two classes, the one whose recall is the sensitivity.
         confusion: Counts by true class (rows) and predicted class, over all `classes`.
         overall: accuracy, balanced_accuracy, the macro precision, recall, f1 and auc,
-            group_accuracy (each group counts once), majority_baseline, and with a positive class
-            its sensitivity and specificity.
+            majority_baseline, group_accuracy (each group counts once) unless image-level, and with
+            a positive class its sensitivity and specificity.
         per_class: precision, recall, f1 and auc (one against the rest), of the scored classes.
         flags: Sentences on what is undefined, left out or unsure.
     """
@@ -41,6 +42,7 @@ class Scores(TypedDict):
     classes: list[str]
     images: int
     groups: int
+    units: str
     positive: str | None
     confusion: list[list[int]]
     overall: dict[str, Estimate]
@@ -57,6 +59,7 @@ def score(
     positive: int | None = None,
     predictions: ArrayLike | None = None,
     resamples: int = 1000,
+    image_level: bool = False,
 ) -> Scores:
     """Score (N, K) logits against N class indices. A ratio with a zero denominator is NaN.
 
@@ -66,6 +69,7 @@ def score(
         groups: Each image's patient or slide; its own index if there are none.
         positive: The index of the diseased class, if there are two.
         predictions: N class indices, if they are not those of the largest logits.
+        image_level: Whether the groups are only images, or sets of identical ones.
     """
     logits, labels, groups = np.asarray(logits, dtype=float), np.asarray(labels), np.asarray(groups)
     _check(logits, labels, groups, len(classes), positive)
@@ -80,10 +84,14 @@ def score(
         undefined = Estimate(value=math.nan, low=math.nan, high=math.nan)
         for name, k in ("sensitivity", positive), ("specificity", 1 - positive):
             estimates[name] = per_class[k]["recall"] if k in per_class else undefined
+    if image_level:
+        del estimates["group_accuracy"]
+    count = len(np.unique(groups))
     scores = Scores(
         classes=list(classes),
         images=len(labels),
-        groups=len(np.unique(groups)),
+        groups=count,
+        units=f"{count} {'image' if image_level else 'group'}{'s' * (count > 1)}",
         positive=None if positive is None else classes[positive],
         confusion=confusion_matrix(labels, predictions, labels=range(len(classes))).tolist(),
         overall=estimates,
@@ -139,7 +147,9 @@ def _statistics(
             "f1": 2 * hits / (true + called),
             "auc": np.stack([area(weights) for area in areas], 1),
         }
-        macro = {name: each.mean(1, where=true > 0) for name, each in ratios.items()}
+        # Without one of the classes, a resample's means would be other statistics.
+        ratios = {name: np.where(true > 0, each, np.nan) for name, each in ratios.items()}
+        macro = {name: each.mean(1) for name, each in ratios.items()}
         return {
             "accuracy": hits.sum(1) / true.sum(1),
             "balanced_accuracy": macro["recall"],
@@ -183,8 +193,9 @@ def _flags(scores: Scores) -> list[str]:
         flags.append(f"Precision is undefined for what was never predicted: {', '.join(never)}.")
     if len(per_class) < 2:
         flags.append("The AUC is undefined, since the test images are all of one class.")
-    if scores["groups"] == 1:
-        flags.append("One test group gives no interval.")
-    elif scores["groups"] < _ENOUGH_GROUPS:
-        flags.append(f"Intervals from only {scores['groups']} test groups tend to be too narrow.")
+    if 1 < scores["groups"] < _ENOUGH_GROUPS:
+        flags.append(f"Intervals from only {scores['units']} tend to be too narrow.")
+    defined = [each for each in scores["overall"].values() if not math.isnan(each["value"])]
+    if any(math.isnan(each["low"]) for each in defined):
+        flags.append(f"Some scores have no interval: they hang on too few of {scores['units']}.")
     return flags

@@ -57,7 +57,7 @@ def _row(results: Data, name: str, scores: Data) -> list[str]:
 
 def _verdicts(results: Data, rows: list[list[str]], *more_columns: str) -> Table:
     network = results["network"]
-    units = "images" if results["data"]["image_level"] else f"{network['groups']} groups"
+    units = network["units"]
     averaging = classification.positive_note(network["positive"]) or "Ratios are macro averages."
     return Table(
         ["Labels from", "Accuracy", "Precision", "Recall", "F1", *more_columns],

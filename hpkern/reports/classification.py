@@ -57,7 +57,7 @@ def score_blocks(scores: Data) -> list[Block]:
     overall = scores["overall"]
     caption = (
         f"{scores['images']} test images, with 95% intervals from a bootstrap over "
-        f"{scores['groups']} groups. {positive_note(scores['positive'])}"
+        f"{scores['units']}. {positive_note(scores['positive'])}"
     )
     rows = [[title, interval(overall[name])] for name, title in METRICS.items() if name in overall]
     blocks: list[Block] = [Table(["Metric", "Value"], rows, caption), *scores["flags"]]
@@ -132,9 +132,9 @@ def map_gallery(entries: Sequence[Data], folder: Path, caption: str = "") -> Gal
 
 
 def protocol_blocks(data: Data) -> list[Block]:
-    """What heads a summary: the protocol's label, and the classes that were not tested."""
+    """What heads a summary: the protocol's label, the classes that were not tested, cautions."""
     untested = f"Kept in training and left out of the test metrics: {', '.join(data['untested'])}."
-    return [data["label"], *[untested] * bool(data["untested"])]
+    return [data["label"], *[untested] * bool(data["untested"]), *data["cautions"]]
 
 
 def data_section(data: Data) -> Section:

@@ -30,7 +30,7 @@ def _summary(results: Data) -> list[Block]:
     scores = models[chosen]["scores"]
     caption = (
         f"{split['train']} training, {split['validation']} validation and {split['test']} test "
-        f"images; 95% intervals from a bootstrap over {scores['groups']} groups. Always answering "
+        f"images; 95% intervals from a bootstrap over {scores['units']}. Always answering "
         f"the largest class scores {scores['overall']['majority_baseline']['value']:.3f}. "
         f"{common.positive_note(scores['positive'])}"
     )
@@ -39,6 +39,8 @@ def _summary(results: Data) -> list[Block]:
         *common.protocol_blocks(results["data"]),
         common.metrics_table(overall, caption.strip(), _COMPARED, "Model"),
     ]
+    if results["diverged"]:
+        blocks.append(f"Diverged, and left out: {', '.join(results['diverged'])}.")
     if not split["validation"]:
         blocks.append("There are no validation images, so the last weights are tested.")
     if len(models) > 1:

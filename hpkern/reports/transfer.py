@@ -94,7 +94,8 @@ def _splits(results: Data) -> list[Block]:
     trials = [trial for arm in results["arms"].values() for trial in arm["splits"]]
     sizes = [[n, *split.values()] for n, split in enumerate(results["splits"], start=1)]
     overall = {trial["model"]: trial["scores"]["overall"] for trial in trials}
-    caption = "Each test set, with 95% intervals from a bootstrap over its groups."
+    units = "images" if results["data"]["image_level"] else "groups"
+    caption = f"Each test set, with 95% intervals from a bootstrap over its {units}."
     shown: list[Block] = [
         _scatter(results["arms"]),
         Table(["Split", "Training images", "Validation", "Test"], sizes),

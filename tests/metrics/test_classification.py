@@ -64,7 +64,7 @@ def test_a_worked_example():
     assert overall["majority_baseline"] == pytest.approx(4 / 6)
     assert overall["group_accuracy"] == pytest.approx((0.75 + 1 + 0) / 3)
     assert scores["roc"]["ill"]["true_positive_rate"] == [0, 0.75, 1]
-    assert "only 3 test groups" in json.dumps(scores)
+    assert "only 3 groups" in json.dumps(scores)
 
 
 def test_a_class_without_test_images_is_left_out_but_predicting_it_is_wrong():
@@ -82,6 +82,21 @@ def test_zero_denominators_give_flagged_nans():
     alone = score(np.eye(2), [0, 0], range(2), "ab", positive=1)
     assert np.isnan([alone["overall"][name]["value"] for name in ("auc", "sensitivity")]).all()
     assert any("AUC is undefined" in flag for flag in alone["flags"])
+
+
+def test_means_get_no_interval_if_a_class_lies_in_one_group():
+    groups = np.arange(60) // 5
+    labels, predictions = (groups == 0).astype(int), np.arange(60) % 20 == 0
+    scores = score(np.eye(2)[predictions.astype(int)], labels, groups, "ab")
+    assert scores["overall"]["accuracy"]["low"] < scores["overall"]["accuracy"]["high"]
+    for name in "balanced_accuracy", "precision", "f1", "auc":
+        assert scores["overall"][name]["value"] > 0 and math.isnan(scores["overall"][name]["low"])
+    assert "no interval" in scores["flags"][0]
+
+
+def test_image_level_scores_speak_of_no_groups():
+    scores = score(np.eye(2), [0, 1], range(2), "ab", image_level=True)
+    assert "group" not in json.dumps({**scores, "groups": None}).replace('"groups"', "")
 
 
 def test_confident_logits_are_still_ranked():

@@ -132,7 +132,8 @@ def test_folds_trained_together_equal_folds_trained_alone(data, tmp_path, no_rep
     """With one step an epoch, the order of the images cannot matter."""
     settings = Settings(data=data, **TINY | {"batch_size": 32, "folds": 5})
     results, images = train(settings, tmp_path), load_images(data, 96)
-    (tmp_path / "results.json").write_text(json.dumps({"network": {"classes": images.classes}}))
+    saved = {"data": results["data"], "network": {"classes": images.classes}}
+    (tmp_path / "results.json").write_text(json.dumps(saved))
     trunk = load_predictor(tmp_path).network.trunk
     batch, labels = torch.utils.data.default_collate(list(images.dataset(range(24))))
     features = trunk(Normalize.of("test_resnet")(batch)).mean((2, 3))

@@ -147,6 +147,22 @@ def test_the_paper_protocol_on_eight_classes_and_its_resumption(breakhis, tmp_pa
     assert (tmp_path / "results.json").read_text() == before
 
 
+def test_a_model_that_diverges_is_listed_and_the_rest_go_on(breakhis, tmp_path, monkeypatch):
+    step = MutualTask.training_step
+
+    def poisoned(task, batch):
+        return step(task, batch) * (math.nan if task.network.transformer is None else 1)
+
+    monkeypatch.setattr(MutualTask, "training_step", poisoned)
+    results = train(Settings(**TINY, data=breakhis, ablation="A,B", max_steps=1), tmp_path / "two")
+    assert (results["diverged"], list(results["models"])) == (["A"], ["B"])
+    assert "Diverged, and left out: A" in (tmp_path / "two/report.html").read_text()
+    with pytest.raises(ValueError, match="must be one of B"):
+        load_predictor(tmp_path / "two", "A")
+    with pytest.raises(FloatingPointError, match="A diverged"):
+        train(Settings(**TINY, data=breakhis, ablation="A", max_steps=1), tmp_path / "one")
+
+
 def test_four_class_folders_without_patients(tmp_path):
     classes, random = ["$x^$", "<b>in situ", "_benign", "normal"], np.random.default_rng(0)
     for name in classes:

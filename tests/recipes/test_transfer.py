@@ -4,6 +4,7 @@ import csv
 import json
 import math
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,6 +14,8 @@ from PIL import Image
 from scipy import stats
 
 from hpkern.data.images import read_image, resize_image
+from hpkern.data.splits import Split
+from hpkern.recipes.classification.data import announce, load
 from hpkern.recipes.classification.predictor import load_predictor
 from hpkern.recipes.transfer import trial
 from hpkern.recipes.transfer.predict import normalizer
@@ -160,6 +163,7 @@ def test_the_paper_protocol_is_labelled_and_uncorrected(data, checkpoint, tmp_pa
     assert results["splits"] == [{"train": 20, "validation": 0, "test": 20}] * 2
     assert "Paper protocol, image-level" in (tmp_path / "report.html").read_text()
     assert results["featured"] == ARMS[1] and "p_holm" not in results["tests"][0]
+    assert str(load_predictor(tmp_path)) == f"{ARMS[1]}/split1 (paper protocol, image-level)"
     distances = []
     for arm in results["arms"].values():
         first = arm["splits"][0]
@@ -193,6 +197,19 @@ def test_bad_settings_leave_no_folder(data, tmp_path, flags, message):
     assert not (tmp_path / "run").exists()
 
 
+def test_a_guessed_positive_and_a_class_that_validation_lacks_are_announced(tmp_path):
+    table = write_images(tmp_path, 3)
+    table.write_text(table.read_text().replace(WELL, "other"))
+    settings = Settings(data=table, size=16)
+    run = SimpleNamespace(machine=SimpleNamespace(by_writer=lambda action: action()))
+    images = load(settings)
+    well = [index for index, label in enumerate(images.labels) if label == 1]
+    splits = [Split([], well, []), Split([], list(range(12)), [])]
+    guessed, lacking = announce(run, settings, images, splits=splits)["cautions"]
+    assert "other is taken as positive" in guessed
+    assert "in 1 of 2 splits" in lacking and ILL in lacking
+
+
 def test_unscaled_inputs_are_only_centred():
     black = torch.zeros(1, 3, 1, 1, dtype=torch.uint8)
     result = normalizer(Settings(normalization="unscaled"), "resnet50")(black)
@@ -215,7 +232,7 @@ def test_explain_keeps_namesakes_apart_and_goes_on_after_a_bad_file(run, data, t
 
 def test_explain_predicts_what_the_test_did(run, data, predictions, tmp_path):
     row = predictions[0]
-    line = f"explain --model test_resnet/{row['start']}/split{row['split']} --top 1"
+    line = f"explain --model test_resnet/{row['start']}/split{row['split']} --top 1 --cpu"
     result = invoke(line, run, data.parent / row["image"], "--out", tmp_path)
     _, name, probability, picture = result.stdout.strip().split("\t")
     assert result.exit_code == 0 and name == row["prediction"].lstrip("'")

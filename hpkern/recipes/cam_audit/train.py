@@ -37,7 +37,7 @@ def train(settings: Settings, out: Path) -> dict[str, Any]:
     folds = [Fold(trunk, settings) for _ in splits]
 
     with open_run(settings, out, images.describe(splits)) as run:
-        described = data.announce(run, settings, images, _PAPERS_FLAW)
+        described = data.announce(run, settings, images, _PAPERS_FLAW, splits)
         run.write(f"{TRUNK}/{MODEL}", lambda path: torch.save(trunk.state_dict(), path))
         features = Features(run, settings, images, nn.Sequential(normalize, trunk))
         if settings.last_convolution:

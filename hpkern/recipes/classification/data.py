@@ -1,10 +1,12 @@
 """A recipe's images, as its protocol groups them."""
 
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 from hpkern.data.image_sets import ImageSet, load_images
-from hpkern.recipes.classification.settings import ClassifierSettings
+from hpkern.data.splits import Split
+from hpkern.recipes.classification.settings import ClassifierSettings, diseased_by_name
 from hpkern.recipes.runner import Run
 
 
@@ -19,7 +21,11 @@ def load(settings: ClassifierSettings) -> ImageSet:
 
 
 def announce(
-    run: Run, settings: ClassifierSettings, images: ImageSet, flaws: str = ""
+    run: Run,
+    settings: ClassifierSettings,
+    images: ImageSet,
+    flaws: str = "",
+    splits: Sequence[Split] = (),
 ) -> dict[str, Any]:
     """Print the protocol and the notes on the data, and return them for `results["data"]`.
 
@@ -32,5 +38,22 @@ def announce(
         label = f"Honest protocol, image-level. {leak}"
     else:
         label = "Honest protocol: no patient or slide is in both training and test."
-    run.machine.by_writer(lambda: print(label, *images.notes, sep="\n", file=sys.stderr))
-    return {"protocol": settings.protocol, "label": label, **images.summary()}
+    cautions = [*_guessed_positive(settings, images.classes), *_unvalidated(images, splits)]
+    run.machine.by_writer(lambda: print(label, *images.notes, *cautions, sep="\n", file=sys.stderr))
+    return {"protocol": settings.protocol, "label": label, "cautions": cautions, **images.summary()}
+
+
+def _guessed_positive(settings: ClassifierSettings, classes: Sequence[str]) -> list[str]:
+    if len(classes) != 2 or settings.positive is not None or diseased_by_name(*classes) is not None:
+        return []
+    return [f"Guessed: {classes[1]} is taken as positive, the diseased class. --positive sets it."]
+
+
+def _unvalidated(images: ImageSet, splits: Sequence[Split]) -> list[str]:
+    every = set(range(len(images.classes)))
+    lacking = [every - {images.labels[i] for i in s.validation} for s in splits if s.validation]
+    names = [images.classes[k] for k in sorted(set().union(*lacking))]
+    if not names:
+        return []
+    where = f" in {sum(map(bool, lacking))} of {len(splits)} splits" * (len(splits) > 1)
+    return [f"Absent from validation{where}, and so from its choices: {', '.join(names)}."]

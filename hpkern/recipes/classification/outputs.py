@@ -28,7 +28,15 @@ def score_images(
     labels, groups = ([each[i] for i in indices] for each in (images.labels, images.groups))
     positive = settings.positive_class(images.classes)
     called = None if predictions is None else predictions.tolist()
-    return score(logits.tolist(), labels, groups, images.classes, positive, called)
+    return score(
+        logits.tolist(),
+        labels,
+        groups,
+        images.classes,
+        positive,
+        called,
+        image_level=images.image_level,
+    )
 
 
 def prediction_rows(

@@ -6,8 +6,9 @@ choice among the run's models; `choose` checks it.
 """
 
 import importlib
+import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from hpkern.models.backbones import Classifier
-from hpkern.recipes.runner import recipe_of
+from hpkern.recipes.runner.folder import RESULTS, read_json, recipe_of
 
 RECIPES = ("cam-audit", "transfer", "mvt-ofml")
 
@@ -28,6 +29,7 @@ class Predictor:
         size: The side of the images that it was trained on.
         normalize: Turns uint8 images into the network's inputs.
         maps: Takes the network and its inputs; gives logits (N, K) and signed maps (N, K, h, w).
+        protocol: The run's, in a few words. `load_predictor` fills it in.
     """
 
     model: str
@@ -36,6 +38,10 @@ class Predictor:
     normalize: nn.Module
     network: nn.Module
     maps: Callable[[Any, Tensor], tuple[Tensor, Tensor]] = Classifier.maps
+    protocol: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.model} ({self.protocol})"
 
     @torch.no_grad()
     def __call__(self, images: Tensor) -> tuple[Tensor, Tensor]:
@@ -50,7 +56,9 @@ def load_predictor(folder: Path, model: str | None = None) -> Predictor:
     if (recipe := recipe_of(folder)) not in RECIPES:
         raise ValueError(f"expected a run of {', '.join(RECIPES)}; {folder} is a {recipe} run")
     package = recipe.replace("-", "_")
-    return importlib.import_module(f"hpkern.recipes.{package}.predict").load(folder, model)
+    predictor = importlib.import_module(f"hpkern.recipes.{package}.predict").load(folder, model)
+    label = read_json(folder / RESULTS)["data"]["label"]
+    return replace(predictor, protocol=re.split("[.:]", label)[0].lower())
 
 
 def choose(model: str | None, models: Sequence[str], default: str) -> str:

@@ -13,7 +13,10 @@ Augment = Literal[
 ]
 """`hpkern.stain.GROUPS`, spelt out because reading them would import torch."""
 
-_HEALTHY = re.compile(r"(?<![a-z])(normal|benign|healthy|negative|control|no|non|not)(?![a-z])")
+_NEGATION = "(no|non|not|un)"
+_HEALTHY = re.compile(
+    rf"\b(normal|benign|healthy|negative|control|no|non|not|{_NEGATION}(tumo|cancer|infect)\w*)\b"
+)
 
 
 class ClassifierSettings(RecipeSettings):
@@ -33,8 +36,7 @@ class ClassifierSettings(RecipeSettings):
     def positive_class(self, classes: Sequence[str]) -> int | None:
         """The index of the diseased class, if there are two. Failing a name, it is the second."""
         if self.positive is None:
-            healthy = [bool(_HEALTHY.search(name.casefold())) for name in classes]
-            return int(healthy != [False, True]) if len(classes) == 2 else None
+            return int(diseased_by_name(*classes) != 0) if len(classes) == 2 else None
         folded = [name.casefold() for name in classes]
         if len(classes) != 2 or self.positive.casefold() not in folded:
             raise ValueError(
@@ -42,3 +44,13 @@ class ClassifierSettings(RecipeSettings):
                 f"for {', '.join(classes)}"
             )
         return folded.index(self.positive.casefold())
+
+
+def diseased_by_name(first: str, second: str) -> int | None:
+    """Which of two classes is the diseased one, if their names tell."""
+    names = [re.sub(r"[\W_]+", " ", name.casefold()) for name in (first, second)]
+    healthy = [bool(_HEALTHY.search(name)) for name in names]
+    for plain, negated in (0, 1), (1, 0):
+        if re.fullmatch(f"{_NEGATION} ?{names[plain]}", names[negated]):
+            return negated if healthy[plain] else plain
+    return healthy.index(False) if healthy[0] != healthy[1] else None

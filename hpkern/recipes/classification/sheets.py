@@ -11,11 +11,13 @@ from hpkern.recipes.classification.predictor import Predictor
 from hpkern.reports.maps import map_sheet
 
 
-def explain_file(predictor: Predictor, path: Path, top: int) -> tuple[str, float, Image.Image]:
+def explain_file(
+    predictor: Predictor, path: Path, top: int, cpu: bool = False
+) -> tuple[str, float, Image.Image]:
     """The predicted class, its probability, and the image beside its `top` classes' maps."""
     image = read_image(path)
     batch = torch.from_numpy(resize_image(image, predictor.size)).movedim(2, 0)[None]
-    (logits,), (maps,) = predictor(batch.cuda() if torch.cuda.is_available() else batch)
+    (logits,), (maps,) = predictor(batch if cpu or not torch.cuda.is_available() else batch.cuda())
     if not logits.isfinite().all():
         raise ValueError(f"the model's logits for {path} are not finite: {logits.tolist()}")
     likeliest = logits.argsort(descending=True, stable=True)[:top].tolist()
@@ -25,5 +27,5 @@ def explain_file(predictor: Predictor, path: Path, top: int) -> tuple[str, float
         f"{chances[k]:.1%} {predictor.classes[k]}{' (blank map)' * is_blank}"
         for k, (is_blank,) in zip(likeliest, blank.tolist(), strict=True)
     ]
-    sheet = map_sheet(image, maps, [path.name, *titles], f"Model: {predictor.model}")
+    sheet = map_sheet(image, maps, [path.name, *titles], f"Model: {predictor}")
     return predictor.classes[likeliest[0]], chances[likeliest[0]], sheet

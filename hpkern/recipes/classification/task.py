@@ -1,5 +1,6 @@
 """Training and testing a classifier on batches of (uint8 images, labels)."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch.nn import functional as F
 
 from hpkern.data.image_sets import ImageSet
 from hpkern.recipes.classification.settings import Augment
-from hpkern.recipes.runner import Run, Task
+from hpkern.recipes.runner import Plan, Run, Task
 from hpkern.stain.groups import augmentation
 
 
@@ -42,6 +43,12 @@ class ClassificationTask(Task):
     def logits(self, batch: Any) -> Tensor:
         """A row for each image."""
         return self.network(self.inputs(batch[0])).float()
+
+
+def epoch_plan(dataset: Any, validation: Any, epochs: int, batch_size: int, seed: int) -> Plan:
+    """Whole epochs, each followed by a validation unless that data set is empty."""
+    epoch = math.ceil(len(dataset) / batch_size)
+    return Plan(dataset, epochs * epoch, batch_size, seed, validation or None, epoch)
 
 
 def predict(

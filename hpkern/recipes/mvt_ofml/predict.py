@@ -14,7 +14,7 @@ def load(folder: Path, model: str | None = None) -> Predictor:
     """By default the model with the lowest validation error or, without validation, the last."""
     saved = load_run(folder, Settings)
     settings, variants = saved.settings, saved.settings.variants()
-    name = choose(model, list(variants), saved.results["chosen"])
+    name = choose(model, list(saved.results["models"]), saved.results["chosen"])
     classes = [each["name"] for each in saved.results["data"]["classes"]]
     resnet = create_resnet(settings.backbone, pretrained=False)
     network = create_network(settings, variants[name], len(classes), resnet)

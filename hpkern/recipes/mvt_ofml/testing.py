@@ -10,6 +10,7 @@ from sklearn.manifold import TSNE
 from torch import Tensor
 
 from hpkern.data.image_sets import ImageSet
+from hpkern.metrics.classification import Scores
 from hpkern.metrics.intervals import bootstrap_mean
 from hpkern.recipes.classification.outputs import save_maps, score_images
 from hpkern.recipes.mvt_ofml.task import MutualTask
@@ -47,7 +48,7 @@ def assess(
             power: score_images(settings, images, [tested[at] for at in places], logits[places])
             for power, places in sorted(magnifications.items(), key=lambda p: (len(p[0]), p[0]))
         },
-        "patients": _by_patient(images, tested, right),
+        "patients": _by_patient(images, tested, right, heads[task.network.output]),
         "tsne": stored["tsne"],
         "maps": _draw_maps(run, name, task, images, tested, logits),
     }, logits
@@ -62,7 +63,7 @@ def _places(keys: Iterable[str | None]) -> dict[str, list[int]]:
 
 
 def _by_patient(
-    images: ImageSet, tested: Sequence[int], right: np.ndarray
+    images: ImageSet, tested: Sequence[int], right: np.ndarray, scores: Scores
 ) -> dict[str, Any] | None:
     """Each one's accuracy and their mean, also where the split ignored the patients."""
     groups = [each.group for each in images.records] if images.image_level else images.groups
@@ -70,8 +71,11 @@ def _by_patient(
         patient: {"images": len(places), "accuracy": float(right[places].mean())}
         for patient, places in sorted(_places(groups[index] for index in tested).items())
     }
+    if not patients:
+        return None
     accuracies = [each["accuracy"] for each in patients.values()]
-    return {"mean": bootstrap_mean(accuracies), "each": patients} if patients else None
+    mean = bootstrap_mean(accuracies) if images.image_level else scores["overall"]["group_accuracy"]
+    return {"mean": mean, "each": patients}
 
 
 def _embed(features: Tensor, labels: Sequence[int], seed: int) -> dict[str, list[Any]] | None:

@@ -1,7 +1,6 @@
 """Train each variant on one split, test it once, and report them together."""
 
 import itertools
-import math
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +12,7 @@ from hpkern.data.mixup import Mixup
 from hpkern.data.splits import Split
 from hpkern.recipes.classification import data
 from hpkern.recipes.classification.outputs import prediction_rows, write_predictions
+from hpkern.recipes.classification.task import epoch_plan
 from hpkern.recipes.mvt_ofml.network import create_network, create_resnet
 from hpkern.recipes.mvt_ofml.settings import Settings
 from hpkern.recipes.mvt_ofml.task import MutualTask
@@ -36,11 +36,17 @@ def train(settings: Settings, out: Path) -> dict[str, Any]:
     columns = {"magnification": magnifications} if any(magnifications) else {}
 
     with open_run(settings, out, images.describe([split])) as run:
-        described = data.announce(run, settings, images, _PAPER_FLAWS)
+        described = data.announce(run, settings, images, _PAPER_FLAWS, [split])
         models: dict[str, dict[str, Any]] = {}
         rows = []
         for name in variants:
-            models[name], logits = _train_and_test(run, settings, name, resnet, images, split)
+            try:
+                models[name], logits = _train_and_test(run, settings, name, resnet, images, split)
+            except FloatingPointError:
+                if not models and name == list(variants)[-1]:
+                    raise
+                run.discard(name)
+                continue
             rows.append(prediction_rows(images, split.test, logits, model=name, **columns))
         write_predictions(run, itertools.chain(*rows))
 
@@ -48,7 +54,13 @@ def train(settings: Settings, out: Path) -> dict[str, Any]:
         if split.validation:
             chosen = min(models, key=lambda name: models[name]["validation_error"])
         sizes = {part: len(indices) for part, indices in split._asdict().items()}
-        results = {"data": described, "split": sizes, "chosen": chosen, "models": models}
+        results: dict[str, Any] = {
+            "data": described,
+            "split": sizes,
+            "chosen": chosen,
+            "models": models,
+        }
+        results["diverged"] = [name for name in variants if name not in models]
         return run.finish(results, sections)
 
 
@@ -75,12 +87,5 @@ def plan(settings: Settings, variant: Variant, images: ImageSet, split: Split) -
     if variant.mixup:
         fixed = settings.seed if settings.protocol == "paper" else None
         dataset = Mixup(dataset, len(images.classes), settings.mixup_alpha, fixed)
-    epoch = math.ceil(len(dataset) / settings.batch_size)
-    return Plan(
-        dataset,
-        steps=settings.epochs * epoch,
-        batch_size=settings.batch_size,
-        seed=settings.seed,
-        validation=images.dataset(split.validation) if split.validation else None,
-        validate_every=epoch,
-    )
+    validation = images.dataset(split.validation)
+    return epoch_plan(dataset, validation, settings.epochs, settings.batch_size, settings.seed)

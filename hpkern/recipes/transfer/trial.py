@@ -12,7 +12,7 @@ from torch import Tensor
 from hpkern.data.image_sets import ImageSet
 from hpkern.data.splits import Split
 from hpkern.models.backbones import Classifier
-from hpkern.recipes.classification.task import ClassificationTask, predict
+from hpkern.recipes.classification.task import ClassificationTask, epoch_plan, predict
 from hpkern.recipes.runner import Plan, Run, derive_seed, seeded
 from hpkern.recipes.transfer.predict import normalizer
 from hpkern.recipes.transfer.settings import Arm, Settings
@@ -105,16 +105,9 @@ class Trial:
             return network
 
     def _plan(self) -> Plan:
-        train, validation, _ = self.split
-        epoch = math.ceil(len(train) / self.settings.batch_size)
-        return Plan(
-            self.images.dataset(train),
-            steps=self.settings.epochs * epoch,
-            batch_size=self.settings.batch_size,
-            seed=derive_seed(self.settings.seed, self.number),
-            validation=self.images.dataset(validation) if validation else None,
-            validate_every=epoch,
-        )
+        train, validation = map(self.images.dataset, (self.split.train, self.split.validation))
+        seed = derive_seed(self.settings.seed, self.number)
+        return epoch_plan(train, validation, self.settings.epochs, self.settings.batch_size, seed)
 
     def _examples(self, task: TransferTask, logits: Tensor) -> list[dict[str, Any]]:
         """The surest predictions, with the map of the predicted class and of a missed true one."""
