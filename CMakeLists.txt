@@ -35,6 +35,9 @@ function(add_extension name)
   file(CONFIGURE OUTPUT "${entry}" CONTENT
     "#include \"common/bindings.h\"\nPYBIND11_MODULE(@name@, module) { hpkern::bind(module); }\n")
   add_library(${name}_kernels OBJECT ${ARGN})
+  if(HPKERN_SANITIZE)  # tracking the scope of each inlined temporary takes minutes to compile
+    target_compile_options(${name}_kernels PRIVATE -fno-sanitize-address-use-after-scope)
+  endif()
   python_add_library(${name} MODULE WITH_SOABI "${entry}")
   target_compile_options(${name} PRIVATE -O1)
   target_link_libraries(${name} PRIVATE bindings ${name}_kernels)

@@ -89,8 +89,9 @@ class View final : public Blocks<Real<T>> {
   }
 
  private:
+  // Apart from their callers, which would otherwise be too large to compile quickly.
   template <int Taps>
-  void read_alternating(int64_t sample, int64_t first, Tile<R>& tile) const {
+  [[gnu::noinline]] void read_alternating(int64_t sample, int64_t first, Tile<R>& tile) const {
     visit<Taps>(
         sample, first, tile, Taps, last_, []<int N>(T* source, R* row) HPKERN_INLINE_LAMBDA {
           simd::Vec<R, N> stored[Taps];
@@ -103,7 +104,7 @@ class View final : public Blocks<Real<T>> {
   }
 
   template <int Taps>
-  void write_alternating(int64_t sample, int64_t first, Tile<R>& tile) const {
+  [[gnu::noinline]] void write_alternating(int64_t sample, int64_t first, Tile<R>& tile) const {
     visit<Taps>(sample, first, tile, Taps, kNoOverrun,
                 []<int N>(T* target, R* row) HPKERN_INLINE_LAMBDA {
                   simd::Vec<R, N> taps[Taps];
