@@ -171,9 +171,10 @@ HPKERN_INLINE Lane<V> largest(V value) {
 }
 
 // load<N>(p) reads N unaligned values as Real<T>; store(p, v) rounds to nearest and writes them.
+// The return type is deduced, since Clang 14 would form it before looking at the constraint.
 template <int N, class T>
   requires std::is_floating_point_v<T>
-HPKERN_INLINE Vec<T, N> load(const T* source) {
+HPKERN_INLINE auto load(const T* source) {
   return read<Vec<T, N>>(source);
 }
 
