@@ -51,9 +51,9 @@ def _hd95(first: Tensor, second: Tensor, spacing: list[float]) -> float:
     # MONAI crops too, but only after making several floating-point copies of the whole volume.
     voxels = (first | second).nonzero()
     box = tuple(map(slice, voxels.amin(0).tolist(), (voxels.amax(0) + 1).tolist()))
-    masks = (mask[box][None, None].cpu() for mask in (first, second))
+    first, second = (mask[box][None, None].cpu() for mask in (first, second))
     distance = compute_hausdorff_distance(
-        *masks, include_background=True, percentile=95, spacing=spacing
+        first, second, include_background=True, percentile=95, spacing=spacing
     )
     return distance.item()
 

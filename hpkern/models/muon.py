@@ -20,7 +20,8 @@ class MuonWithAdam(torch.optim.Adam):
     def __init__(
         self, kernels: Iterable[Tensor], others: Iterable[Tensor], kernel_lr: float, lr: float
     ) -> None:
-        super().__init__([{"params": list(kernels), "lr": kernel_lr}, {"params": list(others)}], lr)
+        super().__init__(kernels, kernel_lr)
+        self.add_param_group({"params": list(others), "lr": lr})
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = closure() if closure else None

@@ -1,5 +1,7 @@
 """The VoxelMorph network of Pinheiro Junior (2024), with each way of pooling that it compares."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -101,10 +103,12 @@ class VoxelMorph(nn.Module):
             x = self._join(layer, x, *levels.pop()) if levels else _block(layer, x)
         for layer in self.refiner:
             x = _block(layer, x)
-        return convolutions.to_few_channels(x, self.head.weight, self.head.bias)
+        return convolutions.to_few_channels(x, *self.head.parameters())
 
     def displacement(self, velocity: Tensor, size: torch.Size) -> Tensor:
         """The field that `velocity` stands for, on images of this size."""
+        if 1 in size:  # any step across a single slice would leave it
+            velocity = velocity * velocity.new_tensor([n > 1 for n in size]).view(3, 1, 1, 1)
         field = integrate(velocity, self.squarings)
         if not self.half_resolution:
             return field
@@ -124,7 +128,7 @@ class VoxelMorph(nn.Module):
             levels.append((skip, basis))
         return x, levels[self.half_resolution :]
 
-    def _join(self, layer: nn.Module, x: Tensor, skip: Tensor, basis: Basis | None) -> Tensor:
+    def _join(self, layer: Any, x: Tensor, skip: Tensor, basis: Basis | None) -> Tensor:
         """Convolve the enlarged `x` and `skip` as one tensor, without making that tensor."""
         for_x, for_skip = layer.weight.split([x.shape[1], skip.shape[1]], 1)
         if self.unpool:
@@ -150,7 +154,7 @@ def _z_scored(images: Tensor) -> Tensor:
     return (images - mean) / (deviation + 1e-6)
 
 
-def _block(layer: nn.Module, x: Tensor) -> Tensor:
+def _block(layer: Any, x: Tensor) -> Tensor:
     return convolutions.convolve(x, layer.weight, layer.bias, _activate)
 
 

@@ -14,6 +14,7 @@ from hpkern.reports.page import Plot, Section, Table
 
 _GRID_LINES = 20
 _DEFINITIONS = (
+    "Unregistered pairs have the centres of their fields of view on one another. "
     "HD95 is MONAI's, where every boundary voxel counts once; Learn2Reg weights the surface by "
     "area. NCC is the mean squared local correlation of the images. Folding is the share of voxels "
     "whose Jacobian determinant is not positive, and SDlogJ is Learn2Reg's. Times are medians."
@@ -51,6 +52,10 @@ def _summary(results: dict[str, Any]) -> Section:
     notes = [results["note"], _protocol(results)]
     if results["scored_part"] == "train":
         notes.append("NO HELD-OUT CASES: these scores are of training pairs, and so too kind.")
+    elif results["scored_part"] == "validation":
+        notes.append("NO TEST CASES: these scores are of the pairs that picked the checkpoint.")
+    elif results["moves_training_cases"]:
+        notes.append("With one test subject, only the fixed images are held out from training.")
     if lost := [
         f"{name} {row['lost_labels']}" for name, row in variants.items() if row["lost_labels"]
     ]:
@@ -69,7 +74,7 @@ def _milliseconds(results: dict[str, Any], name: str) -> list[str | None]:
 
 def _protocol(results: dict[str, Any]) -> str:
     cases, placement = results["cases"], results["placement"]
-    moving = f"the atlas {results['atlas']}" if results["atlas"] else "another subject"
+    moving = f"the atlas {results['atlas']}" if results["atlas"] else "another case"
     labels = "Training used no labels." if results["labels"] else "The pairs have no labels."
     return (
         f"Cases: {cases['train']} for training, {cases['validation']} for validation and "

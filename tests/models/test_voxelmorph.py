@@ -89,6 +89,7 @@ def test_any_size_works(size, variant, half):
     field = network(*images(1, *size), passes=2)
     field.square().sum().backward()
     assert field.shape == (1, 3, *size)
+    assert not field[:, [n == 1 for n in size]].any()
     assert all(each.grad.isfinite().all() for each in network.parameters())
 
 

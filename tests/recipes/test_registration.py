@@ -71,6 +71,7 @@ def test_the_files_agree_and_pairs_are_held_out_strangers(run):
     out, results = run
     splits = json.loads((out / "splits.json").read_text())
     subject = {case["case"]: case["subject"] for case in splits["test"]}
+    assert len({case["subject"] for case in splits["validation"]}) == 2
     assert [pair["fixed"] for pair in results["pairs"]] == list(subject)
     assert all(subject[pair["moving"]] != subject[pair["fixed"]] for pair in results["pairs"])
     rows = list(csv.DictReader((out / "scores.csv").read_text("utf-8-sig").splitlines()))
@@ -158,6 +159,16 @@ def test_two_unlabelled_scans_train_when_nothing_is_held_out(balls, tmp_path):
     assert 0 < train(settings, tmp_path / "run")["variants"]["bpca"]["ncc"] < 1
     assert "NO HELD-OUT CASES" in (tmp_path / "run/report.html").read_text()
     assert load_registrar(tmp_path / "run").name == "bpca/seed0"
+
+
+def test_single_slices_keep_their_labels(balls, tmp_path):
+    for path in balls.glob("*.nii"):
+        nib.save(nib.load(path).slicer[:, :, 7:8], tmp_path / path.name)
+    lines = (balls / "cases.csv").read_text().splitlines()
+    (tmp_path / "cases.csv").write_text("\n".join(lines[:9]))
+    variants = train(Settings(data=tmp_path, **TINY), tmp_path / "run")["variants"]
+    assert variants["bpca"]["dice"]["value"] >= 0.9 * variants["unregistered"]["dice"]["value"] > 0
+    assert "only the fixed images are held out" in (tmp_path / "run/report.html").read_text()
 
 
 def test_a_comparison_resumes_to_the_same_scores(balls, tmp_path, monkeypatch):

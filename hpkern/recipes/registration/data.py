@@ -82,7 +82,9 @@ def _split(
             )
         atlas = named[settings.atlas]
     others = tuple(case for case in found.cases if not atlas or case.subject != atlas.subject)
-    shares = settings.validation_share, settings.test_share
+    shares = [settings.validation_share, settings.test_share]
+    if atlas is None and settings.pairs != "atlas":
+        shares = _two_subjects_each(shares, len({case.subject for case in others}))
     advice = "to train on every subject, pass --validation-share 0 --test-share 0"
     try:
         parts = volume_sets.split_volumes(
@@ -98,6 +100,12 @@ def _split(
         atlas = parts["train"][0]
         parts["train"] = [case for case in parts["train"] if case.subject != atlas.subject]
     return atlas, parts
+
+
+def _two_subjects_each(shares: list[float], subjects: int) -> list[float]:
+    """A held-out pair takes two subjects, if that leaves two to train on."""
+    counts = [max(2, round(share * subjects)) if share else 0 for share in shares]
+    return [count / subjects for count in counts] if subjects - sum(counts) >= 2 else shares
 
 
 def _synthetic(settings: Settings) -> Data:

@@ -4,7 +4,7 @@ import functools
 import itertools
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -77,14 +77,22 @@ class ScoredPairs:
         self.data, self.cases = data, _pairs_of(data, part)
         if part == "train":
             self.cases = self.cases[:_MOST_TRAINING_PAIRS_SCORED]
+        self.prepared = Prepared(self.cases, self._read, cache_bytes=0)
+
+    def keep_in(self, folder: Path) -> Self:
+        """For pairs that are scored again and again."""
+        self.prepared = Prepared(self.cases, self._read, spill=folder)
+        return self
 
     def __len__(self) -> int:
         return len(self.cases)
 
     def __getitem__(self, index: int) -> tuple[int, Pair]:
-        data, (moving, fixed) = self.data, self.cases[index]
-        shape = data.placement.shape_for(data.grids[moving.name], data.grids[fixed.name])
-        return index, Pair(*data.read(moving, shape), *data.read(fixed, shape))
+        return index, Pair(*self.prepared[index])
+
+    def _read(self, pair: tuple[Case, Case]) -> list[Tensor]:
+        shape = self.data.placement.shape_for(*(self.data.grids[case.name] for case in pair))
+        return [volume for case in pair for volume in self.data.read(case, shape)]
 
 
 def _pairs_of(data: Data, part: str) -> list[tuple[Case, Case]]:

@@ -52,7 +52,7 @@ class Settings(RecipeSettings):
     validation_share: Share = 0.1
     """Of the subjects. With 0 the last checkpoint is kept."""
     test_share: Share = 0.2
-    """Of the subjects. With 0 the report scores training pairs, and says so."""
+    """Of the subjects. With 0 the report scores validation or training pairs, and says so."""
     scored_labels: Distinct[PositiveInt] | None = None
     """The label ids that the scores and the label loss use. By default all."""
 

@@ -35,7 +35,7 @@ def compare(
             "dice_by_pair": dice.nanmean(0).tolist(),
             "hd95": distances.masked_fill(distances.isinf(), np.nan).nanmean(2).nanmean().item(),
             "lost_labels": int(distances.isinf().sum()),
-            "seconds": _stack(seeds, "seconds").median().item(),
+            "seconds": _stack(seeds, "seconds").quantile(0.5).item(),
             **{key: _stack(seeds, key).mean().item() for key in ("ncc", "folding", "sdlogj")},
         }
     return rows

@@ -53,7 +53,7 @@ def cases(spacing: float, seed: int) -> tuple[Deformed, dict[str, list[Deformed]
     image, labels = (Volume(values[_BRAIN], np.eye(4)) for values in mni152.load())
     grid = image.grid.with_spacing((spacing,) * 3)
     labels = resample(labels, grid)
-    image = labels.to(F.adaptive_avg_pool3d(image.values[None], grid.shape)[0])
+    image = labels.to(F.interpolate(image.values[None, None], grid.shape, mode="area")[0, 0])
     seeds = iter(np.random.SeedSequence(seed).generate_state(sum(_COUNTS.values())).tolist())
     parts = {
         part: [Deformed(f"synthetic {part} {n}", image, labels, next(seeds)) for n in range(count)]

@@ -21,27 +21,31 @@ _COLUMNS_OF_PAIR = ("ncc", "folding", "sdlogj")
 
 def train(settings: Settings, out: Path) -> dict[str, Any]:
     data = cases.load(settings)
-    scored_part = "test" if data.parts["test"] else "train"
+    scored_part = next(part for part in ("test", "validation", "train") if data.parts[part])
     scored = pairs.ScoredPairs(data, scored_part)
     splits: dict[str, Any] = {
         part: [{"case": case.name, "subject": case.subject} for case in members]
         for part, members in data.parts.items()
     }
-    atlas = data.atlas and data.atlas.name
-    with open_run(settings, out, {**splits, "atlas": atlas}) as run:
+    described = {
+        "atlas": data.atlas.name if data.atlas else None,
+        "placement": dataclasses.asdict(data.placement),
+        "labels": list(data.labels.values()),
+    }
+    trained_on = {case.name for case in data.parts["train"]}
+    with open_run(settings, out, {**splits, **described, "label_ids": list(data.labels)}) as run:
         trainings, scores = _train_and_test(run, settings, data, scored)
-        by_variant = {
+        by_variant: dict[str, list[Scores]] = {
             variant: [scores[each["name"]] for each in trainings if each["variant"] == variant]
             for variant in settings.variant
         }
         subjects = [fixed.subject for _, fixed in scored.cases]
         results = {
             "note": data.note,
-            "placement": dataclasses.asdict(data.placement),
-            "labels": list(data.labels.values()),
+            **described,
             "cases": {part: len(members) for part, members in splits.items()},
-            "atlas": atlas,
             "scored_part": scored_part,
+            "moves_training_cases": any(moving.name in trained_on for moving, _ in scored.cases),
             "pairs": [
                 {"moving": moving.name, "fixed": fixed.name} for moving, fixed in scored.cases
             ],
@@ -59,8 +63,9 @@ def _train_and_test(
 ) -> tuple[list[dict[str, Any]], dict[str, Scores]]:
     """Each training's record, and by its name its scores. A seed gives all variants one stream."""
     prepared = pairs.training_cases(data, run.scratch)
-    validation = pairs.ScoredPairs(data, "validation")
-    trainings, scores = [], {}
+    validation = pairs.ScoredPairs(data, "validation").keep_in(run.scratch / "validation")
+    trainings: list[dict[str, Any]] = []
+    scores: dict[str, Scores] = {}
 
     def test(name: str, task: Registration, score: Any) -> None:
         scores[name] = run.once(f"{name}/test", lambda: run.evaluate(task, scored, score))
