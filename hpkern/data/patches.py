@@ -11,6 +11,7 @@ from torch.utils.data import Dataset
 from hpkern.data.scratch import Scratch
 
 ANYWHERE = -1  # as a corner: a new random one each time the patch is read
+_WIDEST_BAND = 4096  # of a wider image, a patch is read row by row; not tuned
 
 
 class ImageStore:
@@ -32,6 +33,15 @@ class ImageStore:
         self._scratch.read_into(0, band, self._starts[index] + 3 * width * top)
         return torch.from_numpy(band.transpose(2, 0, 1))
 
+    def patch(self, index: int, top: int, left: int, size: int) -> Tensor:
+        width = self.shapes[index][1]
+        if width <= _WIDEST_BAND:
+            return self.read(index, top, size)[..., left : left + size].contiguous()
+        rows = np.empty((size, size, 3), np.uint8)
+        for y, row in enumerate(rows, top):
+            self._scratch.read_into(0, row, self._starts[index] + 3 * (width * y + left))
+        return torch.from_numpy(rows.transpose(2, 0, 1)).contiguous()
+
 
 class Patches(Dataset[tuple[Tensor, int]]):
     """Items are a (3, size, size) uint8 patch and its label.
@@ -52,8 +62,7 @@ class Patches(Dataset[tuple[Tensor, int]]):
                 int(torch.randint(length - self.size + 1, ()))
                 for length in self.images.shapes[image]
             )
-        band = self.images.read(image, top, self.size)
-        return band[..., left : left + self.size].contiguous(), label
+        return self.images.patch(image, top, left, self.size), label
 
 
 def grid_corners(shape: tuple[int, ...], size: int, most: int) -> np.ndarray:

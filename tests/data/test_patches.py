@@ -22,6 +22,12 @@ def test_patches_are_cut_from_images_of_any_sizes(shapes):
         assert label == 7
 
 
+def test_a_patch_of_a_very_wide_image():
+    image = np.random.default_rng(0).integers(256, size=(9, 5000, 3), dtype=np.uint8)
+    patch = ImageStore([image[:2, :5], image]).patch(1, 3, 4321, 6)
+    assert np.array_equal(patch.permute(1, 2, 0), image[3:, 4321:4327])
+
+
 def test_a_random_patch_reaches_every_place_and_follows_the_seed():
     store = ImageStore([np.arange(3 * 4 * 3, dtype=np.uint8).reshape(3, 4, 3)])
     patches = Patches(store, np.array([[0, ANYWHERE, ANYWHERE, 0]]), 2)

@@ -178,6 +178,20 @@ def test_a_verdict_needs_the_repeats_and_the_sites_to_agree():
     assert {each["baseline"] for each in effects} == {"bc+identity"}
     assert [each["verdict"] for each in effects] == ["helps", "unclear", "hurts"]
     assert pooled["over_sites"]["value"] == pytest.approx(0.05 / 3, abs=0.002)
+    for part, verdict in (np.s_[:, :1], "helps at this site"), (np.s_[:1], "needs two repeats"):
+        fewer = {pair: each[part] for pair, each in aucs.items()}
+        assert scoring.augmentation_effects(fewer)[1]["verdict"] == verdict
+
+
+def test_a_diverged_training_counts_as_chance(data, tmp_path):
+    results = train(settings(data, pairs="basic+identity", repeats=1, learning_rate=1e30), tmp_path)
+    assert results["pairs"]["basic+identity"]["auc"] == [[0.5, 0.5]]
+    assert "basic+identity/repeat1 diverged" in (tmp_path / "report.html").read_text()
+
+
+def test_many_training_images_share_a_bounded_number_of_places(data, monkeypatch):
+    monkeypatch.setattr("hpkern.recipes.stain_study.sites._ALL_TRAINING_PATCHES", 100)
+    assert len(Sites(settings(data)).train) == 100
 
 
 def test_the_tiles_of_a_slide_share_one_map_and_glass_survives(tmp_path):
@@ -254,7 +268,7 @@ def test_masks_in_folders_are_never_a_class(tmp_path):
             (tmp_path / mask).parent.mkdir(parents=True)
             Image.fromarray(draw(tmp_path / image, seed)).save(tmp_path / mask)
     assert Sites(settings(tmp_path / "right", sites="outer-folder")).from_masks
-    with pytest.raises(ValueError, match="is a mask, not a class"):
+    with pytest.raises(ValueError, match="look like masks"):
         Sites(settings(tmp_path / "wrong", sites="outer-folder"))
 
 

@@ -62,11 +62,10 @@ class Normalizers:
         """Train the network, and save each normaliser as `hpkern stain normalize` loads it."""
         if "network" in self.names:
             settings = self.settings
+            batch_size = restoration.BATCH_SIZE + -restoration.BATCH_SIZE % run.machine.processes
             with seeded(settings.seed):
                 unet = UNet(settings.network_width)
-            plan = Plan(
-                self.network_patches, settings.network_steps, restoration.BATCH_SIZE, settings.seed
-            )
+            plan = Plan(self.network_patches, settings.network_steps, batch_size, settings.seed)
             training = run.fit("network", Restoring(unet), plan)
             self.fitted["network"] = stain.Network(steps=training["steps"]).adopt(unet.cpu())
             self.fit_seconds["network"] = training["steps"] * training["seconds_per_step"]

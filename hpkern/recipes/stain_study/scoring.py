@@ -68,12 +68,17 @@ def normalizer_effects(aucs: Aucs) -> list[dict[str, Any]]:
 
 def _effect(aucs: Aucs, pairs: Sequence[Pair], baseline: Pair) -> dict[str, Any]:
     change = estimate(np.mean([aucs[pair] for pair in pairs], 0) - aucs[baseline])
-    helps = all(each["low"] > 0 for each in change.values())
-    hurts = all(each["high"] < 0 for each in change.values())
+    repeats, sites = aucs[baseline].shape
+    judged = list(change.values()) if sites > 1 else [change["over_repeats"]]
+    helps = all(each["low"] > 0 for each in judged)
+    hurts = all(each["high"] < 0 for each in judged)
+    verdict = ("helps" if helps else "hurts" if hurts else "unclear") + " at this site" * (
+        sites == 1
+    )
     return {
         "pairs": [str(pair) for pair in pairs],
         "baseline": str(baseline),
-        "verdict": "helps" if helps else "hurts" if hurts else "unclear",
+        "verdict": verdict if repeats > 1 else "needs two repeats",
         **change,
     }
 

@@ -17,7 +17,7 @@ from hpkern.data.images import read_image, read_mask
 from hpkern.recipes.stain_study.settings import Settings
 
 MASK_CLASSES = ["outside the mask", "inside the mask"]
-_TRAINING_PATCHES = 4096  # of an image with a mask
+_TRAINING_PATCHES, _ALL_TRAINING_PATCHES = 4096, 1 << 20  # of an image with a mask, and of them all
 _HOW_TO_GIVE_SITES = (
     "The study trains on some sites and tests on the others. Give a CSV file with the columns "
     "path, site and either label or mask; or folders SITE/CLASS/ with --sites outer-folder, or "
@@ -53,6 +53,8 @@ class Sites:
         self.slides = list(slides.values())
         self.images = patches.ImageStore(read_image(record.path) for record in self.records)
         self._refuse_small_images(settings.patch_size)
+        share = _ALL_TRAINING_PATCHES // int(self.trains.sum())
+        self._training_patches = min(_TRAINING_PATCHES, max(2, share))
         places = np.concatenate([self._places(i, settings) for i in range(len(self.records))])
         self._split(places)
 
@@ -104,7 +106,7 @@ class Sites:
         record, size = self.records[index], settings.patch_size
         if self.from_masks:
             assert record.mask is not None
-            most = _TRAINING_PATCHES if self.trains[index] else settings.test_patches
+            most = self._training_patches if self.trains[index] else settings.test_patches
             random = np.random.default_rng([settings.seed, index])
             found = patches.mask_corners(read_mask(record.mask), size, most, random)
         elif record.label not in self.classes:
@@ -153,10 +155,6 @@ def _with_site(record: Record, source: str) -> Record:
     if source.endswith("folder"):
         outer, _, inner = (record.subtype or "").partition("/")
         site, label = (outer, inner) if source == "outer-folder" else (inner, outer)
-        if label.casefold() == "masks":
-            raise ValueError(
-                f"{record.name} is a mask, not a class; use folders images/SITE/ and masks/SITE/"
-            )
         return replace(record, site=site if label or record.mask else None, label=label or None)
     by_slide = source == "group" or (not record.site and KATHER_NAME.search(record.path.name))
     return replace(record, site=record.group) if by_slide else record

@@ -72,7 +72,7 @@ def train(settings: Settings, out: Path) -> dict[str, Any]:
         _write_aucs(run, sites, aucs)
         ranks = global_ranks([each.mean(0) for each in aucs.values()])
         results = {
-            "data": data,
+            "data": sites.summary(),
             "pairs": {
                 str(pair): {
                     **pair._asdict(),
@@ -106,7 +106,11 @@ def _trial(
     plan = Plan(
         patches, settings.steps, settings.batch_size, seed, weights=1 / labels.bincount()[labels]
     )
-    training = run.fit(name, task, plan)
+    try:
+        training = run.fit(name, task, plan)
+    except FloatingPointError:
+        sites.notes.append(f"{name} diverged, and counts as chance: an AUC of 0.5 at every site.")
+        return {"auc": [0.5] * len(sites.test_sites), "seconds": np.nan}
     logits = run.once(
         f"{name}/test", lambda: torch.stack(run.evaluate(task, test, task.logits, plan.batch_size))
     )
