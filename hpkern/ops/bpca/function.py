@@ -204,7 +204,7 @@ def unpool(
     y = _channels_as_samples(y, rank) if scope == "channel" else y
     if tiles and backend != "reference":
         y = summable(y, rank)
-        x = operators.expand(y, mean, components, kernel, sizes, is_channels_last(y), True, backend)
+        x = operators.expand(y, mean, components, kernel, sizes, is_channels_last(y), backend, True)
     else:
         x = _added_windows(y, mean, components, window, kernel, backend)
         x = tiling.average_windows(x, window, counts, sizes)
@@ -221,7 +221,7 @@ def _added_windows(
     y, counts = summable(y, components.shape[1]) if abut else y.to(mean.dtype), y.shape[2:]
     if backend == "reference":
         return tiling.add_windows(reference.unpool(y, mean, components, kernel), window)
-    options = is_channels_last(y), False, backend
+    options = is_channels_last(y), backend, False
     if abut or not _takes_any_window(y, backend):
         sizes = [count * size for count, size in zip(counts, kernel, strict=True)]
         x = operators.expand(y, mean, components, kernel, sizes, *options)

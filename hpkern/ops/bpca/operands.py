@@ -53,9 +53,11 @@ def expand(
     components: Tensor,
     window: Sequence[int],
     sizes: Sequence[int],
-    *others: Any,
+    _: bool,
+    backend: str,
+    *__: Any,
 ) -> None:
-    batch, channels, *counts = _pooled_shape(y, (*y.shape[:2], *sizes), window, others[-1])
+    batch, channels, *counts = _pooled_shape(y, (*y.shape[:2], *sizes), window, backend)
     rank = _check_basis(y, mean, components, window)
     require(y, "y", (batch, max(channels // rank, 1) * rank, *counts), y.dtype)
 

@@ -1,7 +1,8 @@
 """The torch operators: which primitives run in what order, and their derivatives.
 
-Shapes are those of reference.py, and a `window` is packed (see window.py). The primitives
+Shapes are those of reference.py, and `kernel` is a packed window (see window.py). The primitives
 (csrc/bpca/kernels.h) handle one component, so several components are several passes.
+Saved torch.export programs name the arguments, so a schema may only gain defaults at its end.
 """
 
 from collections.abc import Callable, Sequence
@@ -32,9 +33,9 @@ def solver_for(kernels: Any, taps: int) -> Any:
     return kernels if taps <= _SOLVER_TAPS else algebra
 
 
-def _empty_scores(x: Tensor, window: Sequence[int], rank: int) -> Tensor:
+def _empty_scores(x: Tensor, kernel: Sequence[int], rank: int) -> Tensor:
     shape = x.shape
-    return empty_volume(x, shape[1] * rank, counts_of(shape, window), is_channels_last(x))
+    return empty_volume(x, shape[1] * rank, counts_of(shape, kernel), is_channels_last(x))
 
 
 def _by_group(sums: Tensor, groups: int) -> Tensor:
@@ -45,16 +46,16 @@ def _sum_components(
     write: Callable[[Any, int], None],
     y: Tensor,
     rank: int,
-    window: Sequence[int],
+    kernel: Sequence[int],
     sizes: Sequence[int],
     channels_last: bool,
     repeat_edges: bool = False,
 ) -> Tensor:
     """The volume whose blocks `write` gives for each component of y."""
-    adds = len(window) > 3  # to what is there, which a half type would round each time
+    adds = len(kernel) > 3  # to what is there, which a half type would round each time
     dtype = algebra.real_dtype(y.dtype) if adds else None
     total = with_huge_pages(empty_volume(y, y.shape[1] // rank, sizes, channels_last, dtype))
-    blocks = as_blocks(total, window, channels_last)
+    blocks = as_blocks(total, kernel, channels_last)
     if adds:
         total.zero_()
         for component in range(rank):
@@ -64,9 +65,9 @@ def _sum_components(
     if rank > 1:
         term = with_huge_pages(torch.empty_like(total))
         for component in range(1, rank):
-            write(as_blocks(term, window, channels_last), component)
+            write(as_blocks(term, kernel, channels_last), component)
             total += term
-    fill_remainder(total, window, repeat_edges)
+    fill_remainder(total, kernel, repeat_edges)
     return total
 
 
@@ -74,11 +75,11 @@ def _sum_components(
 
 
 def _empty_pool(
-    x: Tensor, window: Sequence[int], shared: bool, rank: int, *_: Any
+    x: Tensor, kernel: Sequence[int], shared: bool, rank: int, *_: Any
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    groups, taps, real = 1 if shared else x.shape[0], taps_of(window), algebra.real_dtype(x.dtype)
+    groups, taps, real = 1 if shared else x.shape[0], taps_of(kernel), algebra.real_dtype(x.dtype)
     return (
-        _empty_scores(x, window, rank),
+        _empty_scores(x, kernel, rank),
         new_empty(x, groups, taps, dtype=real),
         new_empty(x, groups, rank, taps, dtype=real),
         new_empty(x, groups, 1 + taps, taps, dtype=torch.float64),
@@ -86,11 +87,11 @@ def _empty_pool(
 
 
 def _pool_unscaled(
-    x: Tensor, window: Sequence[int], shared: bool, rank: int, backend: str
+    x: Tensor, kernel: Sequence[int], shared: bool, rank: int, backend: str
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     kernels, channels_last = backends.kernels(backend, "bpca"), is_channels_last(x)
-    y, mean, components, spectrum = _empty_pool(x, window, shared, rank)
-    (groups, taps), blocks = mean.shape, as_blocks(x, window, channels_last)
+    y, mean, components, spectrum = _empty_pool(x, kernel, shared, rank)
+    (groups, taps), blocks = mean.shape, as_blocks(x, kernel, channels_last)
     scores = [as_scores(y, j, rank, channels_last) for j in range(rank)]
     moments = empty_sums(scores[0], algebra.moment_entries(taps), backend)
     kernels.moments(blocks, moments, shared, None, None, None, 0)
@@ -102,20 +103,20 @@ def _pool_unscaled(
 
 
 def _pool(
-    x: Tensor, window: Sequence[int], shared: bool, rank: int, basis_grad: bool, backend: str
+    x: Tensor, kernel: Sequence[int], shared: bool, rank: int, basis_grad: bool, backend: str
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     backend = backends.resolve(backend, x)
-    y, mean, components, spectrum = _pool_unscaled(x, window, shared, rank, backend)
+    y, mean, components, spectrum = _pool_unscaled(x, kernel, shared, rank, backend)
     # The first spectrum is kept, so that the backward pass finds the same scale.
     if (scale := rescaling.scale_for(x, spectrum)) is not None:
-        y, mean, components, _ = _pool_unscaled(x * scale, window, shared, rank, backend)
+        y, mean, components, _ = _pool_unscaled(x * scale, kernel, shared, rank, backend)
         y /= scale
         mean /= scale.view(-1, 1)
     return y, mean, components, spectrum
 
 
 def _save_pool(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    x, ctx.window, _, _, ctx.basis_grad, ctx.backend = inputs
+    x, ctx.kernel, _, _, ctx.basis_grad, ctx.backend = inputs
     y, mean, components, spectrum = output
     ctx.set_materialize_grads(False)
     ctx.pooled = y.shape, y.dtype
@@ -136,7 +137,7 @@ def _differentiate_pool(
         grad = components.new_zeros((), dtype=ctx.pooled[1]).expand(ctx.pooled[0])
     if ctx.basis_grad:
         grads = grad, grad_mean, grad_components
-        grad_x = pool_backward(*grads, components, *saved, ctx.window, ctx.backend)
+        grad_x = pool_backward(*grads, components, *saved, ctx.kernel, ctx.backend)
     else:
         groups, rank = components.shape[:2]
         totals = grad.sum((2, 3, 4), dtype=components.dtype).reshape(groups, -1, rank).sum(1)
@@ -148,8 +149,8 @@ def _differentiate_pool(
 
 
 def _expand_gradient(ctx: Any, grad: Tensor, offset: Tensor | None, components: Tensor) -> Tensor:
-    volume = ctx.window, ctx.sizes, ctx.channels_last
-    return expand(grad, offset, components, *volume, False, ctx.backend)
+    volume = ctx.kernel, ctx.sizes, ctx.channels_last
+    return expand(grad, offset, components, *volume, ctx.backend, False)
 
 
 def _empty_pool_backward(
@@ -166,7 +167,7 @@ def _pool_backward(
     x: Tensor,
     mean: Tensor,
     spectrum: Tensor,
-    window: Sequence[int],
+    kernel: Sequence[int],
     backend: str,
 ) -> Tensor:
     backend, channels_last = backends.resolve(backend, x, grad), is_channels_last(x)
@@ -174,11 +175,11 @@ def _pool_backward(
     mean, components, spectrum = mean.contiguous(), components.contiguous(), spectrum.contiguous()
     if (scale := rescaling.scale_for(x, spectrum)) is not None:
         x = x * scale
-        _, mean, components, spectrum = _pool_unscaled(x, window, groups == 1, rank, backend)
+        _, mean, components, spectrum = _pool_unscaled(x, kernel, groups == 1, rank, backend)
         if grad_components is not None:
             grad_components = grad_components * scale.view(-1, 1, 1)
     kernels = backends.kernels(backend, "bpca")
-    blocks = as_blocks(x, window, channels_last)
+    blocks = as_blocks(x, kernel, channels_last)
     twist, offset = torch.empty_like(mean), torch.empty_like(mean)
 
     def write(target: Any, j: int) -> None:
@@ -193,7 +194,7 @@ def _pool_backward(
         )
         kernels.expand(target, scores, components, j, offset, blocks, mean, twist)
 
-    return _sum_components(write, grad, rank, window, x.shape[2:], channels_last)
+    return _sum_components(write, grad, rank, kernel, x.shape[2:], channels_last)
 
 
 pool = define_operator(
@@ -208,25 +209,25 @@ pool_backward = define_operator(
 
 
 def _empty_project(
-    x: Tensor, mean: Any, components: Tensor, window: Sequence[int], measure: bool, *_: Any
+    x: Tensor, mean: Any, components: Tensor, kernel: Sequence[int], measure: bool, *_: Any
 ) -> tuple[Tensor, Tensor]:
     rank, taps = components.shape[1:]
     entries = algebra.moment_entries(taps) if measure else 0
-    return _empty_scores(x, window, rank), new_empty(x, entries, dtype=torch.float64)
+    return _empty_scores(x, kernel, rank), new_empty(x, entries, dtype=torch.float64)
 
 
 def _project(
     x: Tensor,
     mean: Tensor | None,
     components: Tensor,
-    window: Sequence[int],
+    kernel: Sequence[int],
     measure: bool,
     backend: str,
 ) -> tuple[Tensor, Tensor]:
     backend = backends.resolve(backend, x, mean, components)
     kernels, channels_last = backends.kernels(backend, "bpca"), is_channels_last(x)
-    y, total = _empty_project(x, mean, components, window, measure)
-    blocks, rank = as_blocks(x, window, channels_last), components.shape[1]
+    y, total = _empty_project(x, mean, components, kernel, measure)
+    blocks, rank = as_blocks(x, kernel, channels_last), components.shape[1]
     mean, components = None if mean is None else mean.contiguous(), components.contiguous()
     with_huge_pages(y)
     for j in range(rank):
@@ -241,7 +242,7 @@ def _project(
 
 
 def _save_project(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    x, _, components, ctx.window, _, ctx.backend = inputs
+    x, _, components, ctx.kernel, _, ctx.backend = inputs
     ctx.sizes, ctx.channels_last = x.shape[2:], is_channels_last(x)
     ctx.set_materialize_grads(False)
     ctx.mark_non_differentiable(output[1])
@@ -274,7 +275,7 @@ def _empty_expand(
     y: Tensor,
     mean: Any,
     components: Tensor,
-    window: Sequence[int],
+    kernel: Sequence[int],
     sizes: Sequence[int],
     channels_last: bool,
     *_: Any,
@@ -286,11 +287,11 @@ def _expand(
     y: Tensor,
     mean: Tensor | None,
     components: Tensor,
-    window: Sequence[int],
+    kernel: Sequence[int],
     sizes: Sequence[int],
     channels_last: bool,
-    repeat_edges: bool,
     backend: str,
+    repeat_edges: bool = False,
 ) -> Tensor:
     kernels = backends.kernels(backends.resolve(backend, y, mean, components), "bpca")
     rank, components = components.shape[1], components.contiguous()
@@ -300,31 +301,31 @@ def _expand(
         offset = None if mean is None or j else mean.contiguous()
         kernels.expand(target, scores, components, j, offset, None, None, None)
 
-    return _sum_components(write, y, rank, window, sizes, channels_last, repeat_edges)
+    return _sum_components(write, y, rank, kernel, sizes, channels_last, repeat_edges)
 
 
 def _save_expand(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    y, _, components, ctx.window, _, _, ctx.repeat_edges, ctx.backend = inputs
+    y, _, components, ctx.kernel, _, _, ctx.backend, ctx.repeat_edges = inputs
     ctx.basis_grad = ctx.needs_input_grad[1] or ctx.needs_input_grad[2]
     ctx.save_for_backward(components, y if ctx.basis_grad else None)
 
 
 def _differentiate_expand(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    (components, y), window = ctx.saved_tensors, ctx.window
-    if ctx.repeat_edges and len(window) == 3:
+    (components, y), kernel = ctx.saved_tensors, ctx.kernel
+    if ctx.repeat_edges and len(kernel) == 3:
         _, _, d, h, w = grad.shape
-        grad = add_margins(grad, (0, w % window[2], 0, h % window[1], 0, d % window[0]))
+        grad = add_margins(grad, (0, w % kernel[2], 0, h % kernel[1], 0, d % kernel[0]))
     if not ctx.basis_grad:
-        return project(grad, None, components, window, False, ctx.backend)[0], *[None] * 7
-    grad_y, grad_mean, grad_components = expand_backward(grad, y, components, window, ctx.backend)
+        return project(grad, None, components, kernel, False, ctx.backend)[0], *[None] * 7
+    grad_y, grad_mean, grad_components = expand_backward(grad, y, components, kernel, ctx.backend)
     return grad_y, grad_mean if ctx.needs_input_grad[1] else None, grad_components, *[None] * 5
 
 
 def _empty_expand_backward(
-    grad: Tensor, y: Tensor, components: Tensor, window: Sequence[int], *_: Any
+    grad: Tensor, y: Tensor, components: Tensor, kernel: Sequence[int], *_: Any
 ) -> tuple[Tensor, Tensor, Tensor]:
     groups, rank, taps = components.shape
-    grad_y = _empty_scores(grad, window, rank)
+    grad_y = _empty_scores(grad, kernel, rank)
     return (
         grad_y,
         new_empty(components, (groups, taps)),
@@ -333,13 +334,13 @@ def _empty_expand_backward(
 
 
 def _expand_backward(
-    grad: Tensor, y: Tensor, components: Tensor, window: Sequence[int], backend: str
+    grad: Tensor, y: Tensor, components: Tensor, kernel: Sequence[int], backend: str
 ) -> tuple[Tensor, Tensor, Tensor]:
     backend = backends.resolve(backend, grad, y, components)
     kernels, channels_last = backends.kernels(backend, "bpca"), is_channels_last(grad)
     groups, rank, taps = components.shape
-    grad_y, grad_mean, grad_components = _empty_expand_backward(grad, y, components, window)
-    blocks, components = as_blocks(grad, window, channels_last), components.contiguous()
+    grad_y, grad_mean, grad_components = _empty_expand_backward(grad, y, components, kernel)
+    blocks, components = as_blocks(grad, kernel, channels_last), components.contiguous()
     with_huge_pages(grad_y)
     for j in range(rank):
         scores, target = (

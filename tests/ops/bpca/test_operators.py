@@ -52,7 +52,7 @@ def test_opcheck(place, channels_last):
     x = leaf(smooth(2, 3, 4, 5, 6, channels_last=channels_last).to(place))
     y, mean, components, spectrum = operators.pool(x.detach(), KERNEL, False, 1, True, "auto")
     restored = operators.expand(
-        y, mean, components, KERNEL, [4, 4, 6], channels_last, False, "auto"
+        y, mean, components, KERNEL, [4, 4, 6], channels_last, "auto", False
     )
     _, moments = operators.project(x.detach(), mean, components, KERNEL, True, "auto")
     state = hpkern.BPCAPool3d(track_running_stats=True).to(place).buffers()
@@ -78,7 +78,6 @@ def test_opcheck(place, channels_last):
             KERNEL,
             [4, 5, 6],
             channels_last,
-            True,
         ),
         (ops.bpca_expand_backward, restored, y, components, KERNEL),
         (ops.bpca_update, moments, *state, 0.1),
@@ -128,6 +127,19 @@ def test_export(window):
     program = torch.export.export(model, (x,), dynamic_shapes=[{0: torch.export.Dim("batch")}])
     x = smooth(5, 3, 4, 6, 8)
     assert_close(with_gradient(program.module(), x), with_gradient(model, x))
+
+
+@pytest.mark.parametrize(
+    ("name", "released"),
+    [
+        ("bpca_pool", "x kernel shared rank basis_grad backend"),
+        ("bpca_project", "x mean components kernel measure backend"),
+        ("bpca_expand", "y mean components kernel sizes channels_last backend"),
+    ],
+)
+def test_saved_exports_find_their_arguments(name, released):
+    arguments = getattr(torch.ops.hpkern, name).default._schema.arguments
+    assert [each.name for each in arguments if not each.has_default_value()] == released.split()
 
 
 @pytest.mark.parametrize("tracks", [False, True])
