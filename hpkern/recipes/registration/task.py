@@ -21,6 +21,7 @@ from hpkern.recipes.runner import Task
 
 _MUON_RATE = 20  # times Adam's
 _WARM_UP = 0.05  # of the steps
+_LEAST_WARM_UP = 20  # steps; a first one at the full rate can throw the image out of its box
 _DECAY_POWER = 0.9
 _PICTURED_PAIRS = 3
 
@@ -64,7 +65,7 @@ class Registration(Task):
         else:
             factor = (1 - step / self.steps) ** _DECAY_POWER
         if self.settings.optimizer == "muon":
-            factor *= min(1, (step + 1) / (_WARM_UP * self.steps))
+            factor *= min(1, (step + 1) / max(_LEAST_WARM_UP, _WARM_UP * self.steps))
         return factor
 
     def validation_cases(self, batch: tuple[Tensor, Pair]) -> list[dict[str, float]]:
