@@ -1,0 +1,53 @@
+"""Each recipe's command, on real data, killed without warning in the middle of a training."""
+
+import glob
+import json
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+
+from tests.commands import invoke
+from tests.native_build import ROOT
+
+SMALL = "--backbone resnet10t --no-pretrained --size 32"
+RECIPES = {
+    "segmentation": "msd_hippocampus --width 2 --test-share 0.01 --validation-share 0.01",
+    "registration": "msd_hippocampus --width 4 --test-share 0.01 --validation-share 0.01",
+    "cam-audit": f"glas {SMALL}",
+    "transfer": "breakhis --backbones test_resnet --starts scratch --splits 2 --batch-size 4",
+    "mvt-ofml": f"breakhis {SMALL} --batch-size 4",
+    "stain-study": "monuseg --width 2 --repeats 1 --test-patches 8 --normalizers identity",
+}
+
+
+def has_checkpoint(folder):
+    return bool(glob.glob("**/last.ckpt", root_dir=folder, recursive=True))  # noqa: PTH207 (skips drafts)
+
+
+def weights(folder):
+    return {str(path.relative_to(folder)): torch.load(path) for path in folder.rglob("model.pt")}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_killed_recipe_resumes_to_the_same_weights(recipe, real_data, tmp_path):
+    data, *flags = RECIPES[recipe].split()
+    line = f"train {recipe} --preset quick --max-steps 8 --accelerator cpu"
+    flags += ["--data", real_data / data, "--out"]
+    killed, whole = tmp_path / "killed", tmp_path / "whole"
+    command = [sys.executable, "-m", "hpkern", *line.split(), "--checkpoint-seconds", "0"]
+    with subprocess.Popen([*command, *flags, killed], cwd=ROOT) as process:
+        while process.poll() is None and not has_checkpoint(killed):
+            time.sleep(0.02)
+        process.kill()
+    assert process.returncode < 0 and not (killed / "results.json").exists()
+
+    for out in (killed, whole):
+        result = invoke(line, *flags, out)
+        assert result.exit_code == 0, result.stderr
+    assert weights(whole) and json.loads((killed / "results.json").read_text())
+    torch.testing.assert_close(weights(killed), weights(whole), rtol=0, atol=0)
+    assert not [*killed.rglob("*.ckpt"), *killed.rglob(".draft-*")]
