@@ -1,6 +1,6 @@
 """A training step and a prediction of the full-size MVT-OFML, on the CPU.
 
-`python -m benchmarks.mvt_ofml [BATCH]` prints the figures of docs/benchmarks/mvt-ofml.md.
+`python -m benchmarks.mvt_ofml [BATCH]` prints the figures of docs/benchmarks.md.
 """
 
 import resource

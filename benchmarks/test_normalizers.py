@@ -1,7 +1,7 @@
 """The stain normalisers beside torchstain.
 
 `python -m benchmarks.test_normalizers [THREADS [PART OF A NAME]]` prints the tables of
-docs/benchmarks/normalisers.md.
+docs/benchmarks.md.
 """
 
 import sys

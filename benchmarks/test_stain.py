@@ -1,6 +1,6 @@
 """Stain jitter and the augmentation groups beside OpenCV, scikit-image and albumentations.
 
-`python -m benchmarks.test_stain [THREADS]` prints the tables of docs/benchmarks/stain.md.
+`python -m benchmarks.test_stain [THREADS]` prints the tables of docs/benchmarks.md.
 """
 
 import functools

@@ -12,7 +12,7 @@ import torch
 from tests.commands import invoke
 from tests.native_build import ROOT
 
-SMALL = "--backbone resnet10t --no-pretrained --size 32"
+SMALL = "--backbone resnet10t --no-pretrained --size 64"
 RECIPES = {
     "segmentation": "msd_hippocampus --width 2 --test-share 0.01 --validation-share 0.01",
     "registration": "msd_hippocampus --width 4 --test-share 0.01 --validation-share 0.01",

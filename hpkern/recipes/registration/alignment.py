@@ -17,7 +17,7 @@ from torch import Tensor
 
 from hpkern.data.volumes import Volume
 
-# docs/benchmarks/register.md has the real pairs that these two were chosen on.
+# docs/benchmarks.md has the real pairs that these two were chosen on.
 LEAST_AGREEMENT = 0.12
 LEAST_OVERLAP = 0.4
 
