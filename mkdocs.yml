@@ -20,6 +20,7 @@ plugins:
             merge_init_into_class: true
             docstring_options:
               warn_missing_types: false
+              warn_unknown_params: false  # some entries describe several arguments at once
 nav:
   - index.md
   - Kernels:
