@@ -49,5 +49,6 @@ def test_a_killed_recipe_resumes_to_the_same_weights(recipe, real_data, tmp_path
         result = invoke(line, *flags, out)
         assert result.exit_code == 0, result.stderr
     assert weights(whole) and json.loads((killed / "results.json").read_text())
-    torch.testing.assert_close(weights(killed), weights(whole), rtol=0, atol=0)
+    # cam-audit keeps its curves among its buffers, with NaN for the epochs that it did not reach.
+    torch.testing.assert_close(weights(killed), weights(whole), rtol=0, atol=0, equal_nan=True)
     assert not [*killed.rglob("*.ckpt"), *killed.rglob(".draft-*")]
