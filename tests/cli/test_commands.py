@@ -1,6 +1,5 @@
 import dataclasses
 import json
-import sys
 
 import pytest
 import torch
@@ -71,12 +70,10 @@ def test_bad_input_gives_one_line_on_stderr(line, message):
     assert result.stderr.startswith("Error: ") and message in result.stderr
 
 
-def test_a_missing_extra_is_named(monkeypatch):
-    monkeypatch.setitem(sys.modules, "lightning", None)
-    monkeypatch.delitem(sys.modules, "hpkern.recipes.demo", raising=False)
-    monkeypatch.delattr("hpkern.recipes.demo", raising=False)
-    result = invoke("demo")
-    assert result.exit_code == 1 and "lightning" in result.stderr and "[recipes]" in result.stderr
+def test_a_missing_extra_is_named(tmp_path):
+    without = "import sys; sys.modules['lightning'] = None; from hpkern.cli import app; app()"
+    result = python("-c", without, "demo", "--out", tmp_path / "demo.png")
+    assert result.returncode == 1 and "lightning" in result.stderr and "[recipes]" in result.stderr
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU is present")
