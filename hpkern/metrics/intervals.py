@@ -83,6 +83,15 @@ def bootstrap_mean(
     return means["mean"]
 
 
+def bootstrap_over_runs(scores: ArrayLike, groups: ArrayLike) -> Estimate:
+    """`bootstrap_mean` of (runs, cases) scores averaged over the runs. NaN scores are skipped."""
+    values = np.asarray(scores, dtype=float)
+    scored = ~np.isnan(values).all(0)
+    if not scored.any():
+        return Estimate(value=math.nan, low=math.nan, high=math.nan)
+    return bootstrap_mean(np.nanmean(values[:, scored], 0), np.asarray(groups)[scored])
+
+
 def paired_test(first: ArrayLike, second: ArrayLike, test_to_train: float = 0) -> PairedTest:
     """A two-sided paired t-test of `first - second`. Differences that do not vary give NaN.
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hpkern.metrics.intervals import Estimate, bootstrap_mean, t_interval
+from hpkern.metrics.intervals import bootstrap_over_runs, t_interval
 
 Scores = Sequence[Mapping[str, Any]]  # of each pair
 
@@ -26,10 +26,10 @@ def compare(
         by_label, distances = _stack(seeds, "dice"), _stack(seeds, "hd95")  # seed, pair, label
         dice = by_label.nanmean(2)
         rows[name] = {
-            "dice": _over_subjects(dice, subjects),
+            "dice": bootstrap_over_runs(dice, subjects),
             "dice_over_seeds": t_interval(dice.nanmean(1)),
-            "gain": _over_subjects(dice - before, subjects),
-            "lead": _over_subjects(dice - baseline, subjects),
+            "gain": bootstrap_over_runs(dice - before, subjects),
+            "lead": bootstrap_over_runs(dice - baseline, subjects),
             "lead_over_seeds": t_interval((dice - baseline).nanmean(1)),
             "dice_by_label": by_label.nanmean((0, 1)).tolist(),
             "dice_by_pair": dice.nanmean(0).tolist(),
@@ -43,11 +43,3 @@ def compare(
 
 def _stack(seeds: Sequence[Scores], key: str) -> Tensor:
     return torch.tensor([[pair[key] for pair in pairs] for pairs in seeds], dtype=torch.float64)
-
-
-def _over_subjects(scores: Tensor, subjects: Sequence[str]) -> Estimate:
-    by_pair = scores.nanmean(0).numpy()
-    scored = ~np.isnan(by_pair)
-    if not scored.any():
-        return Estimate(value=np.nan, low=np.nan, high=np.nan)
-    return bootstrap_mean(by_pair[scored], np.array(subjects)[scored])

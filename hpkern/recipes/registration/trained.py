@@ -42,11 +42,7 @@ class Registrar:
 def load_registrar(run: Path, variant: str | None = None) -> Registrar:
     """The best on validation of all trainings, or of those that "bpca" or "bpca/seed0" names."""
     saved = load_run(run, Settings)
-    trainings = saved.results["trainings"]
-    named = [each for each in trainings if variant in (None, each["variant"], each["name"])]
-    if not named:
-        names = ", ".join(each["name"] for each in trainings)
-        raise ValueError(f"the run {run} has the models {names}, got {variant!r}")
+    named = saved.trainings_named(variant, "variant")
     best = min(named, key=lambda each: each["validation_error"] or 0)
     network = build_network(saved.settings, best["variant"])
     network.load_state_dict(saved.weights(best["name"]))

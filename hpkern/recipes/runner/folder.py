@@ -42,6 +42,15 @@ class SavedRun(Generic[_Settings]):
     def weights(self, training: str) -> dict[str, Tensor]:
         return load_tensors(self.folder / training / MODEL)
 
+    def trainings_named(self, model: str | None, arm: str) -> list[dict[str, Any]]:
+        """Of results["trainings"], those whose name or `arm` entry is `model`; all for None."""
+        trainings = self.results["trainings"]
+        named = [each for each in trainings if model in (None, each[arm], each["name"])]
+        if not named:
+            names = ", ".join(each["name"] for each in trainings)
+            raise ValueError(f"the run {self.folder} has the models {names}, got {model!r}")
+        return named
+
 
 def recipe_of(folder: Path) -> str:
     return _header(folder)["recipe"]

@@ -16,11 +16,7 @@ class TrainedUNet:
 
     def __init__(self, run: Path, model: str | None = None) -> None:
         saved = load_run(run, Settings)
-        trainings = saved.results["trainings"]
-        named = [each for each in trainings if model in (None, each["pool"], each["name"])]
-        if not named:
-            names = ", ".join(each["name"] for each in trainings)
-            raise ValueError(f"the run {run} has the models {names}, got {model!r}")
+        named = saved.trainings_named(model, "pool")
         training = max(named, key=lambda each: each["validation_dice"])
         self.name: str = training["name"]
         self.segmenter = Segmenter(**saved.results["segmenter"])

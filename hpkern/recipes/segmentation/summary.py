@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from hpkern.metrics.intervals import bootstrap_mean, t_interval
+from hpkern.metrics.intervals import bootstrap_over_runs, t_interval
 
 
 def compare_pools(trainings: list[dict[str, Any]], subjects: Sequence[str]) -> dict[str, Any]:
@@ -18,9 +17,9 @@ def compare_pools(trainings: list[dict[str, Any]], subjects: Sequence[str]) -> d
         dice = _stack(trainings, pool, "dice")  # seed, case, label
         by_case = dice.nanmean(2)
         pools[pool] = {
-            "dice": _over_subjects(by_case, subjects),
+            "dice": bootstrap_over_runs(by_case, subjects),
             "dice_over_seeds": t_interval(by_case.nanmean(1)),
-            "gain": _over_subjects(by_case - baseline, subjects),
+            "gain": bootstrap_over_runs(by_case - baseline, subjects),
             "gain_over_seeds": t_interval((by_case - baseline).nanmean(1)),
             "dice_by_label": dice.nanmean((0, 1)).tolist(),
             "dice_by_case": by_case.nanmean(0).tolist(),
@@ -38,11 +37,3 @@ def _stack(trainings: list[dict[str, Any]], pool: str, key: str) -> Tensor:
 def _median(values: Tensor) -> float:
     """Of an even count, torch's is the lower of the middle two."""
     return (values.nanmedian() - (-values).nanmedian()).item() / 2
-
-
-def _over_subjects(scores: Tensor, subjects: Sequence[str]) -> Any:
-    by_case = scores.nanmean(0).numpy()
-    scored = ~np.isnan(by_case)
-    if not scored.any():
-        return t_interval(by_case)
-    return bootstrap_mean(by_case[scored], np.array(subjects)[scored])
