@@ -4,7 +4,6 @@ Such a field lies on the fixed image's grid. Its vector at a point leads to the 
 the moving image, in millimetres along L, P and S.
 """
 
-import gzip
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +11,7 @@ from nibabel import affines
 from torch import Tensor
 
 from hpkern.data.grids import Grid
-from hpkern.data.volume_files import millimetres_in, nifti
+from hpkern.data.volume_files import millimetres_in, nifti, save
 from hpkern.data.volumes import Volume, resample, sample, slabs
 
 _RAS_TO_LPS = np.diag([-1.0, -1, 1, 1])
@@ -56,8 +55,7 @@ def itk_field(displacement: Volume, moving_seen: Grid, moving: Grid, fixed: Grid
     at_rest = moving_places @ np.linalg.solve(displacement.affine, fixed.affine)
     field = resample(displacement, fixed)
     for rows, offsets in slabs(fixed.shape, at_rest - itk_affine(fixed), field.values.device):
-        vectors = field.values[:, rows]
-        vectors.copy_(_moved(offsets, vectors, moving_places).movedim(-1, 0))
+        field.values[:, rows] = _move(offsets, field.values[:, rows], moving_places)
     return field
 
 
@@ -67,7 +65,7 @@ def apply_field(field: Volume, moving: Volume) -> Volume:
     shape = field.grid.shape
     warped = moving.values.new_empty(shape)
     for rows, positions in slabs(shape, to_indices @ itk_affine(field.grid), warped.device):
-        warped[rows] = sample(moving.values, _moved(positions, field.values[:, rows], to_indices))
+        warped[rows] = sample(moving.values, _move(positions, field.values[:, rows], to_indices))
     return field.to(warped)
 
 
@@ -80,10 +78,10 @@ def write_field(path: Path, field: Volume) -> None:
     # Under the intent "displacement vector", ITK would take the components for RAS and flip them.
     image.header.set_intent("vector")
     # Compressing smooth floats saves an eighth of the space, and takes longer than applying them.
-    with gzip.GzipFile(path, "wb", compresslevel=0, mtime=0) as file:
-        image.to_stream(file)
+    save(path, image, level=0)
 
 
-def _moved(points: Tensor, vectors: Tensor, affine: np.ndarray) -> Tensor:
-    """(..., 3) points plus (3, ...) vectors under the linear part of an affine."""
-    return points + vectors.movedim(0, -1).double() @ points.new_tensor(affine[:3, :3].T)
+def _move(points: Tensor, vectors: Tensor, affine: np.ndarray) -> Tensor:
+    """Add to (3, ...) points, in place, vectors under the linear part of an affine."""
+    points.view(3, -1).addmm_(points.new_tensor(affine[:3, :3]), vectors.flatten(1).double())
+    return points

@@ -1,10 +1,10 @@
 """Reading and writing 3D images and label maps."""
 
 import contextlib
-import gzip
 import zipfile
 import zlib
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from nibabel.freesurfer.mghformat import MGHError
 from nibabel.openers import ImageOpener
 from nibabel.spatialimages import HeaderDataError
 from nibabel.wrapstruct import WrapStructError
+from zlib_ng import gzip_ng, zlib_ng
 
 from hpkern.data import array_files
 from hpkern.data.grids import Grid, by
@@ -30,6 +31,8 @@ FOREIGN_FORMATS = {".dcm": "DICOM", ".nrrd": "NRRD", ".mha": "MetaImage", ".mhd"
 IMAGE_KEYS = ("vol", "image", "img", "data", "arr_0")
 LABEL_KEYS = ("seg", "label", "labels", "mask")
 
+_DAMAGE = (EOFError, zlib.error, zlib_ng.error, zipfile.BadZipFile, WrapStructError)
+_SLICES_AT_ONCE = 16  # fastest of 8 to 256, for 160×192×224 in float32 on Zen 5
 _MILLIMETRES = {1: 1000.0, 3: 0.001}  # NIfTI's codes for metres and micrometres
 _PLACEMENT = (
     *("qform_code", "quatern_b", "quatern_c", "quatern_d", "qoffset_x", "qoffset_y", "qoffset_z"),
@@ -49,7 +52,7 @@ def read_volume(path: str | Path, item: int | None = None) -> Volume:
     with naming(path):
         values, affine, header = _read(Path(path), IMAGE_KEYS, item)
         with np.errstate(over="ignore"):
-            values = values.astype(np.float32, order="C")
+            values = np.require(values, np.float32, "CW")
         if not np.isfinite(values).all():
             missing = np.isnan(values)
             if infinite := np.isinf(values).sum():
@@ -78,7 +81,7 @@ def read_labels(
         low, high = int(values.min()), int(values.max())
         if low < 0 or high >= 2**31:
             raise ValueError(f"labels must lie between 0 and 2³¹ - 1, got {low} to {high}")
-        values = values.astype(np.uint8 if high < 256 else np.int32, order="C")
+        values = np.require(values, np.uint8 if high < 256 else np.int32, "CW")
     labels = Volume(torch.from_numpy(values), affine, header)
     if image is None:
         return labels
@@ -92,7 +95,8 @@ def read_labels(
 
 
 def check_not_blank(path: Path, image: Volume) -> None:
-    if (low := image.values.min()) == image.values.max():
+    low, high = image.values.aminmax()
+    if low == high:
         raise ValueError(f"the image {path} is blank: every voxel is {low:g}")
 
 
@@ -117,7 +121,17 @@ def write_volume(path: Path, volume: Volume) -> None:
         image: Any = nib.MGHImage(values.numpy(), volume.affine)
     else:
         image = nifti(values.numpy(), volume.affine, volume.header)
-    image.to_file_map(image.make_file_map({"image": str(path)}))
+    save(path, image)
+
+
+def save(path: Path, image: Any, level: int = 2) -> None:
+    """Write a nibabel image. zlib-ng's level 2 packs as tightly as nibabel's, in half the time."""
+    with (
+        gzip_ng.GzipFile(path, "wb", level, mtime=0)
+        if _is_gzipped(path)
+        else path.open("wb") as file
+    ):
+        image.to_stream(file)
 
 
 def nifti(values: np.ndarray, affine: np.ndarray, source: Any = None) -> nib.Nifti1Image:
@@ -153,7 +167,7 @@ def naming(path: str | Path) -> Iterator[None]:
         yield
     except FileNotFoundError as error:
         raise ValueError(f"cannot read {path}: {error.filename or 'it'} is missing") from error
-    except (EOFError, zlib.error, gzip.BadGzipFile, zipfile.BadZipFile, WrapStructError) as error:
+    except (*_DAMAGE, gzip_ng.BadGzipFile) as error:
         raise ValueError(f"cannot read {path}: it is truncated or damaged ({error})") from error
     except (OSError, ValueError, OverflowError, HeaderDataError, MGHError) as error:
         raise ValueError(f"cannot read {path}: {error}") from error
@@ -227,14 +241,29 @@ def _read_image(path: Path) -> tuple[np.ndarray, np.ndarray, Any]:
     shape = _volume_shape(tuple(map(int, proxy.shape)), proxy.dtype)
     unit = 1 if header is None else millimetres_in(header)
     affine = _checked(np.diag([unit, unit, unit, 1]) @ image.affine)
-    with ImageOpener(proxy.file_like) as file:
+    return _voxels(proxy, shape), affine, header
+
+
+def _voxels(proxy: Any, shape: tuple[int, ...]) -> np.ndarray:
+    """In C order. Files hold the opposite, so a thread turns each slab while the next is read."""
+    opener: Any = gzip_ng.open if _is_gzipped(Path(proxy.file_like)) else ImageOpener
+    with opener(proxy.file_like) as file, ThreadPoolExecutor(1) as turner:
         layout = (shape, proxy.dtype, proxy.offset, proxy.slope, proxy.inter)
+        stored = ArrayProxy(file, layout, mmap=False)
         try:
-            values = np.asarray(ArrayProxy(file, layout, mmap=False))
+            values = np.empty(shape, stored[:1, 0, 0].dtype)
+            parts = [
+                np.s_[..., k : k + _SLICES_AT_ONCE] for k in range(0, shape[2], _SLICES_AT_ONCE)
+            ]
+            list(turner.map(np.copyto, (values[k] for k in parts), (stored[k] for k in parts)))
             file.read(2**20)  # gzip tests its checksum only at the end, where nibabel never looks
-        except OSError as error:
+        except (OSError, ValueError) as error:
             raise EOFError(str(error).partition(" from ")[0]) from error
-    return values, affine, header
+    return values
+
+
+def _is_gzipped(path: Path) -> bool:
+    return path.suffix.lower() in (".gz", ".mgz")
 
 
 def _volume_shape(shape: tuple[int, ...], dtype: np.dtype) -> tuple[int, ...]:

@@ -15,7 +15,7 @@ from hpkern.data.grids import MOST_VOXELS, Grid
 __all__ = ["Grid", "Volume", "label_ids_in", "normalize", "resample", "sample", "slabs"]
 
 _CLIPPED_PERCENT = 0.5
-_SLAB_VOXELS = 2**18
+_SLAB_VOXELS = 2**17  # fastest of 2¹⁵ to 2¹⁹, for 160×192×224 on two Zen 5 cores
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,42 +85,51 @@ def resample(volume: Volume, grid: Grid, fill: float | None = 0) -> Volume:
 
 
 def sample(values: Tensor, positions: Tensor, fill: float | None = 0) -> Tensor:
-    """Read (..., D, H, W) values at (d, h, w, 3) voxel positions, as ITK does.
+    """Read (..., D, H, W) values at (3, d, h, w) voxel positions, as ITK does.
 
     Floats are blended linearly. Integers take the nearest voxel, with halves rounded up. The
     outermost voxels reach half a voxel outwards, and beyond them lies `fill`. With None they
     reach without end.
     """
-    sizes = positions.new_tensor(values.shape[-3:])
-    if fill is None:
-        positions, fill = positions.clamp(min=0).minimum(sizes - 1), 0
-    inside = ((positions >= -0.5) & (positions < sizes - 0.5)).all(-1)
-    positions = positions.where(inside[..., None], 0)
+    sizes = positions.new_tensor(values.shape[-3:]).view(3, 1)
+    from_edge = positions.flatten(1) + 0.5
     if values.is_floating_point():
-        unit = ((2 * positions + 1) / sizes - 1).flip(-1).to(values.dtype)
-        channels = values.reshape(1, -1, *values.shape[-3:])
-        found = F.grid_sample(channels, unit[None], padding_mode="border", align_corners=False)
-        found = found.reshape(*values.shape[:-3], *inside.shape)
+        found = _blend(values, (from_edge * (2 / sizes)).sub_(1), math.prod(positions.shape[1:-1]))
     else:
-        i, j, k = (positions + 0.5).floor().minimum(sizes - 1).long().unbind(-1)
-        found = values[..., i, j, k]
-    return found.masked_fill(~inside, fill)
+        _, height, width = values.shape[-3:]
+        nearest = from_edge.floor().clamp_(min=0).minimum(sizes - 1).nan_to_num_()
+        index = positions.new_tensor([height * width, width, 1]) @ nearest
+        found = values.flatten(-3).index_select(-1, index.long())
+    if fill is not None:
+        inside = (from_edge.amin(0) >= 0) & ((from_edge - sizes).amax(0) < 0)
+        found = found.where(inside, fill)
+    return found.reshape(*values.shape[:-3], *positions.shape[1:])
+
+
+def _blend(values: Tensor, unit: Tensor, lines: int) -> Tensor:
+    """(C, n) values at (3, n) places, where -1 and 1 are the volume's faces."""
+    # On a CPU, grid_sample shares only a batch between its threads, so each line is an item.
+    grid = unit.to(values.dtype).flip(0).T.view(lines, 1, 1, -1, 3)
+    channels = values.reshape(-1, *values.shape[-3:]).expand(lines, -1, -1, -1, -1)
+    found = F.grid_sample(channels, grid, padding_mode="border", align_corners=False)
+    return found.transpose(0, 1).flatten(1)
 
 
 def slabs(
     shape: tuple[int, ...], mapping: np.ndarray, device: torch.device | None = None
 ) -> Iterator[tuple[slice, Tensor]]:
-    """Runs of a grid's first axis, each with its indices under an affine map: (d, H, W, 3) float64.
+    """Runs of a grid's first axis, each with its indices under an affine map: (3, d, H, W) float64.
 
     Whole, these positions would take six times the memory of the image.
     """
-    i, j, k, offset = torch.tensor(mapping[:3].T, dtype=torch.float64, device=device)
-    first, second, third = (torch.arange(size, device=device)[:, None] for size in shape)
-    plane = (second * j)[:, None] + third * k + offset
+    columns = torch.tensor(mapping[:3].T, dtype=torch.float64, device=device)
+    i, j, k, offset = columns.reshape(4, 3, 1, 1, 1)
+    first, second, third = (torch.arange(size, device=device) for size in shape)
+    plane = second[:, None] * j + third * k + offset
     step = max(1, _SLAB_VOXELS // (shape[1] * shape[2]))
     for start in range(0, shape[0], step):
         rows = slice(start, start + step)
-        yield rows, (first[rows] * i)[:, None, None] + plane
+        yield rows, first[rows, None, None] * i + plane
 
 
 def _resample_by_axis(
@@ -132,7 +141,8 @@ def _resample_by_axis(
 ) -> Tensor:
     """For grids with parallel axes: new axis `a` runs along old axis `sources[a]`."""
     leading = values.ndim - 3
-    values = values.permute(*range(leading), *(leading + sources).tolist()).contiguous()
+    turned = values.permute(*range(leading), *(leading + sources).tolist())
+    values = turned.clone(memory_format=torch.contiguous_format)
     growth = np.divide(shape, values.shape[-3:])
     for axis in np.argsort(growth).tolist():  # shrinking first keeps the steps small
         step, start = mapping[sources[axis], [axis, 3]]
@@ -144,6 +154,8 @@ def _resample_axis(values: Tensor, axis: int, positions: np.ndarray, fill: float
     size = values.shape[axis]
     halves = np.round(2 * positions) / 2
     positions = np.where(np.abs(positions - halves) < 1e-4, halves, positions)
+    if np.array_equal(positions, np.arange(size)):
+        return values
     outside = np.flatnonzero((positions < -0.5) | (positions >= size - 0.5))
     positions = positions.clip(0, size - 1)
 

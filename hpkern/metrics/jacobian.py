@@ -22,7 +22,8 @@ def determinant(field: Tensor) -> Tensor:
         column = torch.gradient(field, dim=axis + 1)[0] if size > 1 else torch.zeros_like(field)
         column[axis] += 1
         columns.append(column[:, *interior])
-    return (columns[0] * torch.linalg.cross(columns[1], columns[2], dim=0)).sum(0)
+    (a, b, c), (d, e, f), (g, h, i) = columns  # linalg.cross is slower along a leading axis
+    return a * (e * i - f * h) - b * (d * i - f * g) + c * (d * h - e * g)
 
 
 def folding(determinants: Tensor) -> float:

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hpkern.models import convolutions
-from hpkern.models.warping import integrate, warp
+from hpkern.models.warping import integrate, warp_roughly
 from hpkern.nn.pooling import BPCAPool3d, BPCAUnpool3d
 from hpkern.ops.bpca.function import Basis
 
@@ -85,8 +85,8 @@ class VoxelMorph(nn.Module):
         """Each pass after the first registers the warped image, and the fields are composed."""
         field = self.displacement(self.velocity(moving, fixed), fixed.shape[2:])
         for _ in range(passes - 1):
-            rest = self(warp(moving, field, "border"), fixed)
-            field = rest + warp(field, rest, "border")
+            rest = self(warp_roughly(moving, field), fixed)
+            field = rest + warp_roughly(field, rest)
         return field
 
     def velocity(self, moving: Tensor, fixed: Tensor) -> Tensor:

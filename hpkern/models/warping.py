@@ -31,6 +31,13 @@ def warp(volume: Tensor, field: Tensor, padding: Padding = "zeros") -> Tensor:
     return values[0]
 
 
+def warp_roughly(volume: Tensor, field: Tensor) -> Tensor:
+    """`warp` with "border" by `grid_sample`: quicker at a brain's size, and off by 1e-5 voxels."""
+    sizes = zip(_positions(field), volume.shape[2:], strict=True)
+    unit = torch.cat([(2 * position + 1) / size - 1 for position, size in sizes][::-1], 1)
+    return F.grid_sample(volume.to(unit.dtype), unit.movedim(1, -1), "bilinear", "border", False)
+
+
 def warp_labels(labels: Tensor, field: Tensor) -> Tensor:
     """Take the nearest voxel of (N, C, D, H, W) by Learn2Reg's rule.
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from scipy import linalg, ndimage
 
 from hpkern.models.registration_losses import diffusion, label_loss, local_ncc
-from hpkern.models.warping import integrate, warp, warp_labels
+from hpkern.models.warping import integrate, warp, warp_labels, warp_roughly
 
 sizes = st.tuples(*[st.integers(1, 6)] * 3)
 paddings = st.sampled_from(["zeros", "border"])
@@ -124,3 +124,9 @@ def test_bad_arguments_are_named():
         warp(volume, torch.zeros(1, 2, 2, 2, 3))
     with pytest.raises(ValueError, match="got 4"):
         local_ncc(volume, volume, 4)
+
+
+@given(sizes, sizes)
+def test_the_rough_warp_differs_only_by_rounding(volume_size, field_size):
+    volume, field = torch.rand(2, 2, *volume_size), 3 * torch.randn(2, 3, *field_size)
+    torch.testing.assert_close(warp_roughly(volume, field), warp(volume, field, "border"))

@@ -3,16 +3,13 @@
 An alignment is a 4×4 matrix from the fixed image's millimetres to the moving image's.
 """
 
-import contextlib
-from collections.abc import Iterator
+import itertools
 from typing import NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from nibabel import affines
-from scipy import optimize
-from scipy.spatial.transform import Rotation
 from torch import Tensor
 
 from hpkern.data.volumes import Volume
@@ -23,6 +20,7 @@ LEAST_OVERLAP = 0.4
 
 _COARSE_VOXELS, _FINE_VOXELS = 16**3, 40**3
 _MOST_STEPS = 40
+_LONGEST_STEP, _SHORTEST_STEP = 0.3, 2e-3  # in radians, or shifts that move the image as far
 _TURNS_TRIED = 3
 _TURN_MUST_GAIN = 0.1  # in agreement, to overrule the orientation in the headers
 _THIN = 4  # voxels; too few to tell a tilt or a shift along that axis
@@ -41,120 +39,153 @@ class Alignment(NamedTuple):
 
 
 def assess(moving: Volume, fixed: Volume, matrix: np.ndarray) -> Alignment:
-    return _Comparison(moving, fixed, _FINE_VOXELS).assess(matrix)
+    return _Comparison(*_small_copies(moving, fixed, _FINE_VOXELS)).assess(matrix)
 
 
 def find_alignment(moving: Volume, fixed: Volume, centred: np.ndarray) -> Alignment:
-    """The best affine alignment of two images in [0, 1]: rigid on small copies, then in full.
+    """The best affine alignment of two images in [0, 1]: of their outlines, then of their detail.
 
     It starts from the headers, from `centred` and from the centres of mass. Since headers can be
     wrong about which way is up, the likeliest turns by right angles are tried as well.
     """
-    coarse, fine = (_Comparison(moving, fixed, size) for size in (_COARSE_VOXELS, _FINE_VOXELS))
-    turns = sorted(Rotation.create_group("O"), key=Rotation.magnitude)
-    upright, *turned = (coarse.mass_on_mass(centred[:3, :3] @ each.as_matrix()) for each in turns)
-    turned = sorted(turned, key=coarse.merit, reverse=True)[:_TURNS_TRIED]
+    outlines = _Comparison(*_small_copies(moving, fixed, _COARSE_VOXELS))
+    copies = _small_copies(moving, fixed, _FINE_VOXELS)
+    details = _Comparison(*(each.to(_detail(each.values)) for each in copies))
+    upright, *turned = outlines.mass_on_mass(centred[:3, :3] @ _right_turns())
+    likeliest = [turned[each] for each in outlines.ranking(np.stack(turned))[:_TURNS_TRIED]]
+    rigid = outlines.refine(np.stack([*likeliest, np.eye(4), centred, upright]), rigid=True)
+    order = outlines.ranking(rigid)
+    is_turned = order < _TURNS_TRIED
 
-    def best_from(starts: list[np.ndarray]) -> Alignment:
-        rigid = max((coarse.refine(start, rigid=True) for start in starts), key=coarse.merit)
-        return fine.assess(fine.refine(rigid, rigid=False))
+    def finished(places: np.ndarray) -> Alignment:
+        (matrix,) = details.refine(outlines.refine(rigid[places[:1]]))
+        return _Comparison(*copies).assess(matrix)
 
-    with _one_thread():
-        best, other = best_from([np.eye(4), centred, upright]), best_from(turned)
+    best = finished(order[~is_turned])
+    if best.is_convincing and not is_turned[0]:
+        return best
+    other = finished(order[is_turned])
     lead = other.agreement - best.agreement * (best.overlap >= LEAST_OVERLAP)
     return other if other.is_convincing and lead > _TURN_MUST_GAIN else best
 
 
-@contextlib.contextmanager
-def _one_thread() -> Iterator[None]:
-    """Between such small steps, torch's threads and those of SciPy's BLAS fight for cores."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)
-
-
 class _Comparison:
-    """Small copies of two images in [0, 1], which can be compared under any alignment."""
+    """Two small images, which can be compared under a stack of alignments at once."""
 
-    def __init__(self, moving: Volume, fixed: Volume, voxels: int) -> None:
-        extent = np.multiply(fixed.grid.shape, fixed.grid.spacing)
-        size = (extent.prod() / voxels) ** (1 / 3)
-        self.moving, self.fixed = _shrink(moving, size), _shrink(fixed, size)
+    def __init__(self, moving: Volume, fixed: Volume) -> None:
+        self.moving, self.fixed, self.target = moving, fixed, fixed.values.flatten()
+        grid = fixed.grid
+        extent = np.multiply(grid.shape, grid.spacing)
         # Around this centre and in this unit, all twelve parameters move the image about as far.
-        axes = fixed.affine[:3, :3] / fixed.grid.spacing * np.linalg.norm(extent) / 6
-        self.frame = affines.from_matvec(axes, _centre_of_mass(self.fixed))
-        indices = np.moveaxis(np.indices(self.fixed.grid.shape), 0, -1)
-        points = affines.apply_affine(np.linalg.solve(self.frame, self.fixed.affine), indices)
-        self.points = torch.tensor(points, dtype=torch.float32)
-        is_thick = np.array(fixed.grid.shape) >= _THIN
-        self.is_free = np.outer(is_thick, [*is_thick, True]).ravel()
-        sizes = np.array(self.moving.grid.shape)
+        axes = fixed.affine[:3, :3] / grid.spacing * np.linalg.norm(extent) / 6
+        self.frame = affines.from_matvec(axes, _centre_of_mass(fixed))
+        self.to_frame = self.target.new_tensor(np.linalg.solve(self.frame, fixed.affine))
+        indices = torch.from_numpy(np.indices(grid.shape, np.float32)).flatten(1)
+        self.points = self.to_frame @ F.pad(indices, (0, 0, 0, 1), value=1)
+        sizes = np.array(moving.grid.shape)
         to_unit = affines.from_matvec(np.diag(2 / sizes), 1 / sizes - 1)
-        self.to_unit = to_unit @ np.linalg.inv(self.moving.affine)
-        self.half_sizes = torch.tensor(sizes / 2, dtype=torch.float32)
+        self.to_unit = (to_unit @ np.linalg.inv(moving.affine))[2::-1]  # in grid_sample's order
+        self.half_sizes = self.target.new_tensor(sizes[::-1, None] / 2)
 
-    def mass_on_mass(self, rotation: np.ndarray) -> np.ndarray:
-        shift = _centre_of_mass(self.moving) - rotation @ self.frame[:3, 3]
-        return affines.from_matvec(rotation, shift)
+    def mass_on_mass(self, rotations: np.ndarray) -> list[np.ndarray]:
+        shifts = _centre_of_mass(self.moving) - rotations @ self.frame[:3, 3]
+        return list(map(affines.from_matvec, rotations, shifts))
 
-    def merit(self, alignment: np.ndarray) -> tuple[bool, float]:
-        """A sliver of overlap can correlate perfectly, so enough of it comes first."""
-        seen, inside = self._seen(alignment, torch.eye(4))
-        correlation = _correlation(seen, inside, self.fixed.values)
-        return self._overlap(inside) >= LEAST_OVERLAP, float(correlation)
+    def ranking(self, alignments: np.ndarray) -> np.ndarray:
+        """Indices, best first. A sliver can correlate perfectly, so enough overlap comes first."""
+        seen, inside = self._seen(alignments)
+        enough = self._overlap(inside) >= LEAST_OVERLAP
+        return np.lexsort((-_correlation(seen, inside, self.target), ~enough))
 
     def assess(self, alignment: np.ndarray) -> Alignment:
-        seen, inside = self._seen(alignment, torch.eye(4))
-        weight = _blur(inside) + 1e-6
-        moving, fixed = (each - _blur(each * inside) / weight for each in (seen, self.fixed.values))
-        return Alignment(
-            alignment, float(_correlation(moving, inside, fixed)), self._overlap(inside)
+        (seen,), (inside,) = self._seen(alignment[None])
+        weight = inside.view_as(self.fixed.values)
+        moving, fixed = (
+            _detail(each.view_as(weight), weight).flatten() for each in (seen, self.target)
         )
+        agreement = _correlation(moving, inside, fixed)
+        return Alignment(alignment, float(agreement), float(self._overlap(inside)))
 
-    def refine(self, alignment: np.ndarray, rigid: bool) -> np.ndarray:
-        """The nearby alignment that correlates best."""
+    def refine(self, starts: np.ndarray, rigid: bool = False) -> np.ndarray:
+        """From each start, take Gauss-Newton steps for as long as they raise the correlation.
 
-        def change(parameters: Tensor) -> Tensor:
-            linear, shift = parameters.view(3, 4).split([3, 1], dim=1)
-            linear = (linear - linear.T) / 2 if rigid else linear
+        What is seen is regressed on the fixed image, a constant, and the change in the fixed image
+        under each motion. The last coefficients, over the first, say how far it has moved.
+        """
+        motions = _motions(self.fixed.grid.shape, rigid)
+        slopes = self.to_frame[:3, :3].inverse().T @ _slopes(self.fixed.values)
+        changes = motions @ (slopes[:, None] * self.points).flatten(0, 1)
+        terms = torch.cat([self.target[None], self.points[3:], changes])
+        reach = torch.tensor([1.5 if rigid else 0.4] * 3 + [1.0]).repeat(3)
+
+        def moved(which: Tensor, parameters: Tensor) -> np.ndarray:
             # An exponential can neither flatten nor mirror the image.
-            return torch.linalg.matrix_exp(F.pad(torch.cat([linear, shift], 1), (0, 0, 0, 1)))
+            change = F.pad(parameters.view(-1, 3, 4), (0, 0, 0, 1)).double().matrix_exp().numpy()
+            return starts[which.numpy()] @ self.frame @ change @ np.linalg.inv(self.frame)
 
-        def cost(values: np.ndarray) -> tuple[float, np.ndarray]:
-            with torch.enable_grad():
-                parameters = torch.tensor(values, dtype=torch.float32, requires_grad=True)
-                loss = -_correlation(*self._seen(alignment, change(parameters)), self.fixed.values)
-                (gradient,) = torch.autograd.grad(loss, parameters)
-            return loss.item(), gradient.double().numpy()
+        best, steps = torch.zeros(2, len(starts), 12)
+        scores = torch.full([len(starts)], -torch.inf)
+        going = everyone = torch.arange(len(starts))
+        for _ in range(_MOST_STEPS):
+            tried = (best + steps)[going].clamp(-reach, reach)
+            seen, inside = self._seen(moved(going, tried))
+            score = _correlation(seen, inside, self.target)
+            better = score > scores[going]
+            steps /= 4  # for those that overshot
+            gained = going[better]
+            best[gained], scores[gained] = tried[better], score[better]
+            steps[gained] = _steps(seen[better], inside[better], terms) @ motions
+            going = going[steps[going].norm(dim=1) > _SHORTEST_STEP]
+            if not len(going):
+                break
+        return moved(everyone, best)
 
-        reach = np.tile([1.5 if rigid else 0.4] * 3 + [1.0], 3) * self.is_free
-        options = {"maxfun": _MOST_STEPS, "ftol": 1e-6}
-        bounds = optimize.Bounds(-reach, reach)
-        best = optimize.minimize(cost, np.zeros(12), jac=True, bounds=bounds, options=options).x
-        return (
-            alignment @ self.frame @ change(torch.tensor(best)).numpy() @ np.linalg.inv(self.frame)
-        )
+    def _overlap(self, inside: Tensor) -> Tensor:
+        return inside @ self.target / self.target.sum()
 
-    def _overlap(self, inside: Tensor) -> float:
-        return float((inside * self.fixed.values).sum() / self.fixed.values.sum())
-
-    def _seen(self, alignment: np.ndarray, change: Tensor) -> tuple[Tensor, Tensor]:
+    def _seen(self, alignments: np.ndarray) -> tuple[Tensor, Tensor]:
         """The moving image at the fixed voxels, and how far each is inside its field of view."""
-        mapping = change.new_tensor(self.to_unit @ alignment @ self.frame) @ change
-        unit = self.points @ mapping[:3, :3].T + mapping[:3, 3]
-        values = self.moving.values[None, None]
-        seen = F.grid_sample(values, unit.flip(-1)[None], "bilinear", "border", False)[0, 0]
-        x, y, z = ((1 - unit.abs()) * self.half_sizes + 0.5).clamp(0, 1).unbind(-1)
-        return seen, x * y * z
+        unit = self.points.new_tensor(self.to_unit @ alignments @ self.frame) @ self.points
+        values = self.moving.values.expand(len(unit), 1, -1, -1, -1)
+        seen = F.grid_sample(values, unit.mT[:, None, None], "bilinear", "border", False)
+        x, y, z = ((1 - unit.abs()) * self.half_sizes + 0.5).clamp_(0, 1).unbind(1)
+        return seen.flatten(1), x * y * z
+
+
+def _steps(seen: Tensor, weight: Tensor, terms: Tensor) -> Tensor:
+    weighted = terms * weight[:, None]
+    normal = (weighted @ terms.T).double() + 1e-6 * torch.eye(len(terms))
+    fit = torch.linalg.solve_ex(normal, (weighted @ seen[..., None]).double()).result[..., 0]
+    steps = (-fit[:, 2:] / fit[:, :1].abs()).nan_to_num(0, 0, 0).float()
+    return steps.renorm(2, 0, _LONGEST_STEP)
+
+
+def _motions(shape: tuple[int, ...], rigid: bool) -> Tensor:
+    """As rows, flattened 3×4 matrices that span the turns and shifts, or all affine changes."""
+    every = torch.eye(12)
+    motions = torch.cat([every[[1, 2, 6]] - every[[4, 8, 9]], every[3::4]]) if rigid else every
+    is_thin = np.array(shape) < _THIN
+    is_held = np.logical_or.outer(is_thin, [*is_thin, False]).ravel()
+    return motions[~motions[:, is_held].any(1)]
+
+
+def _right_turns() -> np.ndarray:
+    """The 24 rotations that map axes onto axes, starting with none."""
+    orders, signs = itertools.permutations(np.eye(3)), itertools.product((1, -1), repeat=3)
+    turns = np.array([np.multiply(*each) for each in itertools.product(orders, signs)])
+    return turns[np.linalg.det(turns) > 0]
 
 
 def _centre_of_mass(image: Volume) -> np.ndarray:
-    profiles = (image.values.sum(others).numpy() for others in ((1, 2), (0, 2), (0, 1)))
-    index = [np.average(np.arange(len(each)), weights=each) for each in profiles]
+    profiles = (image.values.abs().sum(others).numpy() for others in ((1, 2), (0, 2), (0, 1)))
+    index = [np.average(np.arange(len(each)), weights=each + 1e-12) for each in profiles]
     return affines.apply_affine(image.affine, index)
+
+
+def _small_copies(moving: Volume, fixed: Volume, voxels: int) -> tuple[Volume, Volume]:
+    """At the voxel size that gives the fixed image about so many voxels."""
+    size = (np.multiply(fixed.grid.shape, fixed.grid.spacing).prod() / voxels) ** (1 / 3)
+    return _shrink(moving, size), _shrink(fixed, size)
 
 
 def _shrink(image: Volume, size: float) -> Volume:
@@ -163,17 +194,33 @@ def _shrink(image: Volume, size: float) -> Volume:
     factors = [
         min(n, max(1, round(size / mm))) for n, mm in zip(grid.shape, grid.spacing, strict=True)
     ]
-    values = F.avg_pool3d(image.values[None].cpu(), factors, ceil_mode=True)[0]
+    values = image.values.cpu()
+    for axis, factor in enumerate(factors):  # whole slices first, which beats avg_pool3d
+        values = torch.stack([part.mean(axis) for part in values.split(factor, axis)], axis)
     scaling = affines.from_matvec(np.diag(factors).astype(float), (np.array(factors) - 1) / 2)
     return Volume(values, image.affine @ scaling)
 
 
-def _blur(values: Tensor) -> Tensor:
-    return F.avg_pool3d(F.pad(values, [2] * 6)[None], 5, stride=1)[0]
+def _slopes(values: Tensor) -> Tensor:
+    """(3, voxels), and 0 along an axis of one voxel."""
+    each = [
+        torch.gradient(values, dim=axis)[0] if size > 1 else torch.zeros_like(values)
+        for axis, size in enumerate(values.shape)
+    ]
+    return torch.stack(each).flatten(1)
+
+
+def _detail(values: Tensor, weight: Tensor | float = 1) -> Tensor:
+    """Each voxel less the weighted mean of the 5×5×5 around it."""
+    sums = F.pad(torch.stack([values, torch.ones_like(values)]) * weight, [2] * 6)
+    for axis in (1, 2, 3):
+        sums = sums.unfold(axis, 5, 1).sum(-1)
+    return values - sums[0] / (sums[1] + 1e-4)
 
 
 def _correlation(moving: Tensor, weight: Tensor, fixed: Tensor) -> Tensor:
-    total = weight.sum() + 1e-6
-    moving, fixed = (each - (weight * each).sum() / total for each in (moving, fixed))
-    spread = (weight * moving**2).sum() * (weight * fixed**2).sum()
-    return (weight * moving * fixed).sum() / (spread + 1e-6).sqrt()
+    """Along the last axis."""
+    total = weight.sum(-1, True) + 1e-6
+    moving, fixed = (each - (weight * each).sum(-1, True) / total for each in (moving, fixed))
+    spread = (weight * moving**2).sum(-1) * (weight * fixed**2).sum(-1)
+    return (weight * moving * fixed).sum(-1) / (spread + 1e-6).sqrt()

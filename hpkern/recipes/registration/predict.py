@@ -7,7 +7,6 @@ from typing import Literal
 
 import numpy as np
 import torch
-from scipy import linalg
 
 from hpkern import _files
 from hpkern.data.itk_fields import apply_field, itk_affine, itk_field, write_field
@@ -126,9 +125,8 @@ def _read(path: Path, labels_path: Path | None) -> tuple[Volume, Volume | None]:
 
 def _describe(alignment: Alignment, align: Align) -> str:
     if align == "affine":
-        turn, stretch = linalg.polar(alignment.matrix[:3, :3])
-        degrees = np.degrees(np.arccos(np.clip((turn.trace() - 1) / 2, -1, 1)))
-        least, _, most = np.linalg.eigvalsh(stretch)
+        left, (most, _, least), right = np.linalg.svd(alignment.matrix[:3, :3])
+        degrees = np.degrees(np.arccos(np.clip((np.trace(left @ right) - 1) / 2, -1, 1)))
         return (
             f"Aligned by an affine map, which turns by {degrees:.0f}° from the headers and scales "
             f"by {least:.2f} to {most:.2f}: {_measures(alignment)}."
@@ -143,10 +141,5 @@ def _measures(alignment: Alignment) -> str:
 
 def mean_dice(warped: Volume, fixed: Volume, moving: Volume) -> float:
     """Over the labels that both images had, as Learn2Reg does."""
-    had, wanted = set(label_ids_in(moving)), set(label_ids_in(fixed))
-    ids = sorted(had | wanted | {0})  # renumbered, since an atlas's ids can run to billions
-    ours, theirs = (
-        torch.searchsorted(torch.tensor(ids), each.values.long()) for each in (warped, fixed)
-    )
-    scores = overlap.dice(ours, theirs, [ids.index(each) for each in had & wanted])
-    return float(torch.tensor(scores).mean())
+    shared = sorted(set(label_ids_in(moving)) & set(label_ids_in(fixed)))
+    return float(torch.tensor(overlap.dice(warped.values, fixed.values, shared)).mean())
