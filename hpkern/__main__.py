@@ -1,3 +1,3 @@
-from hpkern.cli import app
+from hpkern.cli.process import main
 
-app(prog_name="hpkern")
+main()

@@ -40,9 +40,8 @@ def png_for_each(inputs: Iterable[Path], out: Path, overwrite: bool) -> dict[Pat
     It is named after the input, and where names are equal also after the folders and suffixes that
     tell them apart. A repeated input counts once. `overwrite` never allows replacing an input.
     """
-    if out.is_file():
-        raise NotADirectoryError(f"--out must be a folder, got the file {out}")
-    given = {path.parent.resolve() / path.name: path for path in inputs}
+    require_folder(out)
+    given = {absolute(path): path for path in inputs}
     stems = _distinct_stems(given)
     targets = {path: out / f"{stems[whole]}.png" for whole, path in given.items()}
     check_targets(targets.values(), given, overwrite)
@@ -60,21 +59,36 @@ def check_targets(targets: Iterable[Path], inputs: Iterable[Path], overwrite: bo
         prepare_output(path, overwrite)
 
 
+def require_folder(out: Path) -> None:
+    if out.is_file():
+        raise NotADirectoryError(f"--out must be a folder, got the file {out}")
+
+
+def absolute(path: Path) -> Path:
+    """A link to a file keeps its own name."""
+    return path.resolve() if path.is_dir() else path.parent.resolve() / path.name
+
+
+def take_name(taken: set[str], *wishes: str) -> str:
+    """The first free wish, or else the last with a number. Some file systems ignore letter case."""
+    numbered = (f"{wishes[-1]}-{number}" for number in itertools.count(2))
+    name = next(each for each in itertools.chain(wishes, numbered) if each.casefold() not in taken)
+    taken.add(name.casefold())
+    return name
+
+
 def _distinct_stems(paths: Iterable[Path]) -> dict[Path, str]:
-    """Distinct also where the file system ignores letter case."""
     namesakes = defaultdict(list)
     for path in paths:
         namesakes[path.stem.casefold()].append(path)
-    stems, taken = {}, set()
+    stems, taken = {}, set[str]()
     for same in sorted(namesakes.values(), key=len):  # a name that is unique stays as it is
         common = Path(os.path.commonpath([path.parent for path in same]))
         suffixes_differ = len({path.suffix for path in same}) > 1
         for path in same:
             parts = [*path.parent.relative_to(common).parts, path.stem]
             joined = "_".join(parts + [path.suffix[1:]] * suffixes_differ)[-_LONGEST_JOINED_NAME:]
-            names = itertools.chain([joined], (f"{joined}-{n}" for n in itertools.count(2)))
-            stems[path] = next(name for name in names if name.casefold() not in taken)
-            taken.add(stems[path].casefold())
+            stems[path] = take_name(taken, joined)
     return stems
 
 

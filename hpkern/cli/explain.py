@@ -5,6 +5,8 @@ from typing import Annotated
 
 import typer
 
+from hpkern.cli.devices import Cpu, chosen_device
+
 
 def explain(
     run: Annotated[Path, typer.Argument(help="A run of cam-audit, transfer or mvt-ofml.")],
@@ -15,7 +17,7 @@ def explain(
         typer.Option(help="One of the run's models.", show_default="the recipe's choice"),
     ] = None,
     top: Annotated[int, typer.Option(min=1, max=16, help="Maps of the likeliest classes.")] = 2,
-    cpu: Annotated[bool, typer.Option("--cpu", help="Leave the GPU alone.")] = False,
+    cpu: Cpu = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace old pictures.")] = False,
 ) -> None:
     """Classify new images with a trained model, and draw its class activation maps."""
@@ -27,11 +29,11 @@ def explain(
     from hpkern.recipes.classification.predictor import load_predictor
     from hpkern.recipes.classification.sheets import explain_file
 
-    predictor, failures = load_predictor(run, model), 0
+    predictor, device, failures = load_predictor(run, model), chosen_device(cpu), 0
     typer.echo(f"Model: {predictor}", err=True)
     for path, target in targets.items():
         try:
-            name, probability, sheet = explain_file(predictor, path, top, cpu)
+            name, probability, sheet = explain_file(predictor, path, top, device)
             with _files.writing(target, overwrite) as draft:
                 sheet.save(draft, compress_level=1)
         except (ValueError, OSError) as error:

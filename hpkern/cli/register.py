@@ -5,6 +5,8 @@ from typing import Annotated, Literal
 
 import typer
 
+from hpkern.cli.devices import Cpu, chosen_device
+
 
 def register(
     run: Annotated[Path, typer.Argument(help="A folder from `hpkern train registration`.")],
@@ -33,6 +35,7 @@ def register(
         str | None,
         typer.Option(help="A variant of the run, such as bpca.", show_default="best validated"),
     ] = None,
+    cpu: Cpu = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the results.")] = False,
 ) -> None:
     """Warp one volume onto another, and write the field for ITK and ANTs."""
@@ -41,6 +44,6 @@ def register(
     from hpkern.recipes.registration.predict import register_files
 
     for line in register_files(
-        run, moving, fixed, out, labels, fixed_labels, align, model, overwrite
+        run, moving, fixed, out, labels, fixed_labels, align, model, overwrite, chosen_device(cpu)
     ):
         typer.echo(line)

@@ -5,6 +5,8 @@ from typing import Annotated, Literal
 
 import typer
 
+from hpkern import _files
+
 app = typer.Typer(no_args_is_help=True, help="Work with stained histology images.")
 
 _MOST_ROWS = 200
@@ -35,13 +37,12 @@ def jitter(
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace jitter.png.")] = False,
 ) -> None:
     """Write a contact sheet of images under light and strong HED jitter."""
-    from hpkern import _files
     from hpkern.data.images import find_images, read_image
 
     paths, target = find_images(images), out / "jitter.png"
     if len(paths) > _MOST_ROWS:
         raise ValueError(f"a sheet holds {_MOST_ROWS} images at most, got {len(paths)}; name fewer")
-    _require_folder(out)
+    _files.require_folder(out)
     with _files.writing(target, overwrite) as draft:
         import torch
 
@@ -87,7 +88,7 @@ def normalize(
     ] = False,
 ) -> None:
     """Give images the staining of a template, and write a before-and-after sheet."""
-    _require_folder(out)
+    _files.require_folder(out)
     _check_choice(method, template, load, steps)
     if save and save.suffix.lower() == ".png":
         raise ValueError(f"--save writes a state_dict, such as fitted.pt, got the name {save}")
@@ -96,7 +97,7 @@ def normalize(
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
 
-    from hpkern import _files, stain
+    from hpkern import stain
     from hpkern.bench.report import usable_device
     from hpkern.cli import stain_files as job
     from hpkern.data.images import find_images
@@ -133,11 +134,6 @@ def normalize(
     if save:
         typer.echo(f"Wrote {save}")
     job.report(done, targets, sheet, overwrite)
-
-
-def _require_folder(out: Path) -> None:
-    if out.is_file():
-        raise NotADirectoryError(f"--out must be a folder, got the file {out}")
 
 
 def _check_choice(

@@ -1,7 +1,6 @@
 """The files of `hpkern stain normalize`: where results go, and working through the images."""
 
 import dataclasses
-import itertools
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -36,28 +35,20 @@ class Outcome:
 
 def plan(named: Sequence[Path], out: Path) -> dict[Path, Path]:
     """Each image's PNG in `out`. The tree below a folder is kept."""
-    given = {_absolute(path): path for path in named}
+    given = {_files.absolute(path): path for path in named}
     places: dict[Path, tuple[Path, Path]] = {}
     for (whole, path), label in zip(given.items(), _labels(list(given)), strict=True):
         if out.is_dir() and out.resolve().is_relative_to(whole):
             _refuse_images_in(out, path)
         for image in find_images([path]):
-            places.setdefault(_absolute(image), (image, label / image.relative_to(path)))
+            places.setdefault(_files.absolute(image), (image, label / image.relative_to(path)))
 
-    taken, targets = {SHEET_NAME}, {}
-    # PNGs choose first, so that they keep their names. Some file systems ignore letter case.
+    taken, targets = {Path(SHEET_NAME).stem}, {}
+    # PNGs choose first, so that they keep their names.
     for image, place in sorted(places.values(), key=lambda pair: pair[1].suffix != ".png"):
-        numbered = (f"{place}-{number}" for number in itertools.count(2))
-        stems = itertools.chain([place.parent / place.stem, place], numbered)
-        name = next(f"{stem}.png" for stem in stems if f"{stem}.png".casefold() not in taken)
-        taken.add(name.casefold())
-        targets[image] = out / name
+        stem = _files.take_name(taken, str(place.parent / place.stem), str(place))
+        targets[image] = out / f"{stem}.png"
     return {image: targets[image] for image, _ in places.values()}
-
-
-def _absolute(path: Path) -> Path:
-    """A link to a file keeps its own name."""
-    return path.resolve() if path.is_dir() else path.parent.resolve() / path.name
 
 
 def _labels(paths: Sequence[Path]) -> list[Path]:

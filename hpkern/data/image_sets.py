@@ -12,6 +12,7 @@ import torch
 from torch.utils.data import Dataset
 
 from hpkern.data import splits
+from hpkern.data.contents import Contents
 from hpkern.data.image_cache import ImageCache
 from hpkern.data.image_layouts import find_records
 from hpkern.data.image_records import BREAKHIS_SUBTYPES, Record, some_of
@@ -74,7 +75,8 @@ class ImageSet:
         self.classes = sorted(set(self._class_names))
         numbers = {name: number for number, name in enumerate(self.classes)}
         self.labels = [numbers[name] for name in self._class_names]
-        duplicates = _duplicates(self._cache.digests)
+        self._digests = [each.image.digest for each in self._cache.originals]
+        duplicates = _duplicates(self._digests)
         units = [record.name if image_level else str(record.group) for record in records]
         self.groups = _merged(units, duplicates, ignore_spelling=not image_level)
         self.untested = splits.untested_classes(self._class_names, self.groups)
@@ -106,7 +108,7 @@ class ImageSet:
 
     def describe(self, parts: Sequence[Split]) -> dict[str, Any]:
         """The splits by name, as JSON data that changes whenever an image or a label does."""
-        content = ascii(list(zip(self._cache.digests, self._class_names, strict=True)))
+        content = ascii(list(zip(self._digests, self._class_names, strict=True)))
         return {
             "fingerprint": hashlib.sha256(content.encode()).hexdigest(),
             "splits": [
@@ -117,6 +119,18 @@ class ImageSet:
                 for split in parts
             ],
         }
+
+    def contents(self) -> Contents:
+        return {
+            f"{kind} {record.name}": content
+            for record, original in zip(self.records, self._cache.originals, strict=True)
+            for kind, content in (("image", original.image), ("mask of", original.mask))
+            if content
+        }
+
+    def decoded_bytes(self) -> int:
+        """Of all images at full size."""
+        return sum(each.nbytes for each in self._cache.originals)
 
     def summary(self) -> dict[str, Any]:
         """JSON data for results and reports."""

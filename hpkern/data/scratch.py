@@ -17,11 +17,7 @@ class Scratch:
     """
 
     def __init__(self, slots: int, slot_bytes: int) -> None:
-        if slots * slot_bytes > (free := self.free_bytes()):
-            raise OSError(
-                f"{slots * slot_bytes / 1e9:.1f} GB are needed in {tempfile.gettempdir()}, "
-                f"which has {free / 1e9:.1f} GB free; set TMPDIR to a larger disk"
-            )
+        self.require(slots * slot_bytes)
         self._slot_bytes = slot_bytes
         with tempfile.TemporaryFile() as file:
             self._own(os.dup(file.fileno()))
@@ -29,6 +25,14 @@ class Scratch:
     @staticmethod
     def free_bytes() -> int:
         return shutil.disk_usage(tempfile.gettempdir()).free
+
+    @classmethod
+    def require(cls, needed: int) -> None:
+        if needed > (free := cls.free_bytes()):
+            raise OSError(
+                f"{needed / 1e9:.3g} GB are needed in {tempfile.gettempdir()}, "
+                f"which has {free / 1e9:.3g} GB free; set TMPDIR to a larger disk"
+            )
 
     def write(self, slot: int, values: np.ndarray, offset: int = 0) -> None:
         start = slot * self._slot_bytes + offset

@@ -1,11 +1,10 @@
 """From `--data` to checked and split cases, which are read as they are needed."""
 
-import hashlib
 import os
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, is_dataclass
+from dataclasses import dataclass, field, is_dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -13,6 +12,7 @@ import numpy as np
 import torch
 
 from hpkern import _files
+from hpkern.data.contents import Content, Contents, content_of
 from hpkern.data.grids import Grid
 from hpkern.data.volume_cases import Case, VolumeSet
 from hpkern.data.volume_files import SUFFIXES, check_not_blank, read_labels, read_volume
@@ -87,6 +87,7 @@ class Survey:
     """Each case's own grid, by its name."""
     label_ids: tuple[int, ...]
     """Sorted, without the background's 0."""
+    contents: Contents = field(default_factory=dict)
 
     @property
     def spacing(self) -> tuple[float, ...]:
@@ -125,30 +126,37 @@ def check_volumes(found: VolumeSet, need_labels: bool) -> Survey:
         shown += [f"and {len(problems) - len(shown)} more"] * (len(problems) > len(shown))
         raise ValueError("\n  ".join([f"the data in {found.path} cannot be used:", *shown]))
     grids = {case.name: each.grid for case, each in zip(cases, findings, strict=True) if each.grid}
-    return Survey(grids, tuple(label_ids))
+    contents = {name: content for each in findings for name, content in each.contents.items()}
+    return Survey(grids, tuple(label_ids), contents)
 
 
 class _Findings(NamedTuple):
     grid: Grid | None
     label_ids: list[int]
     problems: list[str]
-    digest: bytes | None
+    voxels: str | None
+    """A digest that, unlike the image's content, leaves out the affine."""
+    contents: dict[str, Content]
 
 
 def _inspect(case: Case) -> _Findings:
-    grid, digest, problems = None, None, []
+    grid, voxels, problems, contents = None, None, [], {}
     ids: list[int] = []
     try:
         image = read_volume(case.image, case.items[0])
         grid = image.grid
         check_not_blank(case.image, image)
-        digest = hashlib.sha256(image.values.numpy().data).digest()
+        voxels = content_of(case.image, image.values.numpy()).digest
+        placed = np.frombuffer(voxels.encode(), np.uint8), grid.affine
+        contents[f"image of {case.name}"] = content_of(case.image, *placed)
     except ValueError as error:
         problems.append(str(error))
     try:
         if case.labels:
             owner = (case.image, grid) if grid else None
-            ids = label_ids_in(read_labels(case.labels, case.items[1], owner))
+            labels = read_labels(case.labels, case.items[1], owner)
+            ids = label_ids_in(labels)
+            contents[f"label map of {case.name}"] = content_of(case.labels, labels.values.numpy())
     except ValueError as error:
         problems.append(str(error))
     if len(ids) > MOST_LABELS:
@@ -156,18 +164,18 @@ def _inspect(case: Case) -> _Findings:
             f"{case.labels} holds {len(ids)} different values, but a set may have "
             f"{MOST_LABELS} labels at most; is it an image?"
         )
-    return _Findings(grid, ids[: MOST_LABELS + 1], problems, digest)
+    return _Findings(grid, ids[: MOST_LABELS + 1], problems, voxels, contents)
 
 
 def _copies(cases: Sequence[Case], findings: Sequence[_Findings]) -> list[str]:
     """One scan under two subjects could be both trained and tested on."""
-    first: dict[bytes, Case] = {}
+    first: dict[str, Case] = {}
     return [
         f"{original.image} and {case.image} hold the same voxels, but are different subjects; "
         "remove one, or give both one subject in a CSV file"
         for case, found in zip(cases, findings, strict=False)
-        if found.digest
-        and (original := first.setdefault(found.digest, case)).subject != case.subject
+        if found.voxels
+        and (original := first.setdefault(found.voxels, case)).subject != case.subject
     ]
 
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
+import matplotlib
 import numpy as np
 import torch
-from matplotlib import font_manager
 from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
@@ -29,7 +29,7 @@ def map_sheet(
     sheet = Image.new("RGB", (_GAP + step * len(panels), bottom + _LINE), "white")
     pen = ImageDraw.Draw(sheet)
     # Pillow's own font lacks accented, Greek and Cyrillic letters.
-    font = ImageFont.truetype(str(font_manager.findfont("DejaVu Sans")), _FONT)
+    font = ImageFont.truetype(f"{matplotlib.get_data_path()}/fonts/ttf/DejaVuSans.ttf", _FONT)
 
     def write(text: str, left: int, top: int, room: int, colour: str) -> None:
         text = " ".join(text.encode(errors="replace").decode().split())

@@ -46,7 +46,8 @@ def test_the_folder_holds_the_run(finished):
     out, results = finished
     files = {str(path.relative_to(out)) for path in out.rglob("[!.]*") if path.is_file()}
     each = {f"{arm}/{name}" for arm in "ab" for name in ("model.pt", "metrics.json", "test.pt")}
-    assert files == {"settings.json", "splits.json", "results.json", "report.html", *each}
+    records = {f"{name}.json" for name in ("settings", "splits", "contents", "results")}
+    assert files == {*records, "report.html", *each}
     assert json.loads((out / "settings.json").read_text())["format"] == 1
     saved = load_run(out, Settings)
     assert saved.settings == Settings() and saved.results == results

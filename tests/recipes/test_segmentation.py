@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import nibabel as nib
 import numpy as np
@@ -8,13 +9,13 @@ import torch
 from hpkern.data.volume_sets import Prepared
 from hpkern.data.volumes import Grid
 from hpkern.models.unet import unet
-from hpkern.recipes.runner import load_run, open_run
+from hpkern.recipes.runner import load_run
 from hpkern.recipes.segmentation import data
 from hpkern.recipes.segmentation.segmenter import Segmenter
 from hpkern.recipes.segmentation.settings import Settings
 from hpkern.recipes.segmentation.summary import compare_pools
 from hpkern.recipes.segmentation.train import train
-from tests.commands import invoke
+from tests.commands import invoke, python
 
 QUICK = "train segmentation --preset quick --learning-rate 0.03 --accelerator cpu"
 
@@ -69,11 +70,20 @@ def test_segment_labels_a_volume_in_its_own_grid(run, tmp_path):
     assert np.allclose(found.affine, affine) and (found.get_fdata() == labels).mean() > 0.97
 
     assert "--overwrite" in invoke("segment", run, source, "--out", out).stderr
-    assert "image itself" in invoke("segment --overwrite", run, source, "--out", source).stderr
+    assert "one of the inputs" in invoke("segment --overwrite", run, source, "--out", source).stderr
     assert "not a run" in invoke("segment --overwrite", tmp_path, source, "--out", out).stderr
     assert (
         "bpca/seed0" in invoke("segment --overwrite --model max", run, source, "--out", out).stderr
     )
+
+
+def test_segment_imports_only_what_it_uses(run, tmp_path):
+    source, out = write_set(tmp_path).with_name("image0.nii.gz"), tmp_path / "labels.nii"
+    done = python("-X", "importtime", "-m", "hpkern", "segment", "--cpu", run, source, "--out", out)
+    assert done.returncode == 0, done.stderr
+    assert (nib.load(out).get_fdata() == blocks(0)[1]).mean() > 0.97
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert not imported & {"lightning", "matplotlib.colors", "sklearn.base", "torch._dynamo"}
 
 
 def test_bad_data_is_named_before_a_folder_is_made(tmp_path):
@@ -89,13 +99,9 @@ def test_bad_data_is_named_before_a_folder_is_made(tmp_path):
 def test_a_run_does_not_resume_on_other_labels(run, tmp_path):
     table = write_set(tmp_path)
     settings = load_run(run, Settings).settings.model_copy(update={"data": table})
-    splits = json.loads((run / "splits.json").read_text())
-    with open_run(settings, tmp_path / "run", splits) as begun:
-        begun.once("work", lambda: 1)
-    for number in range(8):
-        swapped = blocks(number)[1].clip(max=2 + number % 2)
-        nib.save(nib.Nifti1Image(swapped, np.eye(4)), tmp_path / f"label{number}.nii.gz")
-    with pytest.raises(ValueError, match="data have changed"):
+    shutil.copytree(run, tmp_path / "run", ignore=shutil.ignore_patterns("results.json"))
+    nib.save(nib.Nifti1Image(blocks(3)[1][::-1], np.eye(4)), tmp_path / "label3.nii.gz")
+    with pytest.raises(ValueError, match=r"data have changed.*: \S*label3\.nii\.gz differs\. "):
         train(settings, tmp_path / "run")
 
 

@@ -13,6 +13,7 @@ from sklearn.metrics import roc_auc_score
 
 from hpkern import stain
 from hpkern.data.images import read_image
+from hpkern.data.scratch import Scratch
 from hpkern.recipes.runner import training
 from hpkern.recipes.stain_study import scoring
 from hpkern.recipes.stain_study.normalizing import Normalizers
@@ -278,3 +279,12 @@ def test_grayscale_is_paired_only_with_groups_without_colour_jitter():
     assert len(Settings.combine("paper").chosen_pairs) == 4 * 7 + 3
     with pytest.raises(ValueError, match="grayscale goes only with"):
         Settings(augmentations="hed-light", normalizers="grayscale,lut")
+
+
+def test_too_little_temporary_space_is_refused_at_the_start(data, tmp_path, monkeypatch):
+    one_copy = 4 * 48 * 64 * 3
+    monkeypatch.setattr(Scratch, "free_bytes", staticmethod(lambda: 3 * one_copy - 1))
+    with pytest.raises(OSError, match="TMPDIR"):
+        train(settings(data), tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+    assert Sites(settings(data, pairs="basic+macenko")).normalized_bytes == one_copy

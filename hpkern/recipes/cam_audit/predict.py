@@ -6,10 +6,10 @@ from torch import nn
 
 from hpkern.models.backbones import Classifier, Normalize
 from hpkern.models.probes import ProbeEnsemble, Trunk
+from hpkern.recipes.cam_audit.fold import Fold
 from hpkern.recipes.cam_audit.settings import Settings
-from hpkern.recipes.cam_audit.task import Fold
-from hpkern.recipes.classification.predictor import Predictor, choose
-from hpkern.recipes.runner import load_run
+from hpkern.recipes.classification.predictor import Predictor
+from hpkern.recipes.runner import check_model, load_run
 
 TRUNK, HEADS = "backbone", "heads"
 
@@ -19,7 +19,8 @@ def load(folder: Path, model: str | None) -> Predictor:
     saved = load_run(folder, Settings)
     settings, classes = saved.settings, saved.results["network"]["classes"]
     names = [f"fold{number + 1}" for number in range(settings.folds)]
-    model = choose(model, ["mean", *names], default="mean")
+    model = model or "mean"
+    check_model(model, ["mean", *names])
     classifier = Classifier(settings.backbone, len(classes), pretrained=False)
     trunk = Trunk(classifier, settings.last_convolution)
     trunk.load_state_dict(saved.weights(TRUNK))

@@ -13,9 +13,10 @@ from hpkern.models.backbones import Classifier, Normalize
 from hpkern.models.probes import Trunk
 from hpkern.recipes.cam_audit.audit import Audit, HeldOut
 from hpkern.recipes.cam_audit.features import Features
+from hpkern.recipes.cam_audit.fold import CURVES, Fold
 from hpkern.recipes.cam_audit.predict import HEADS, TRUNK
 from hpkern.recipes.cam_audit.settings import Settings
-from hpkern.recipes.cam_audit.task import CURVES, Fold, FoldsTask
+from hpkern.recipes.cam_audit.task import FoldsTask
 from hpkern.recipes.classification import data, outputs
 from hpkern.recipes.runner import Run, open_run, seeded
 from hpkern.recipes.runner.folder import MODEL
@@ -36,7 +37,7 @@ def train(settings: Settings, out: Path) -> dict[str, Any]:
     trunk = Trunk(classifier, settings.last_convolution)
     folds = [Fold(trunk, settings) for _ in splits]
 
-    with open_run(settings, out, images.describe(splits)) as run:
+    with open_run(settings, out, images.describe(splits), images.contents()) as run:
         described = data.announce(run, settings, images, _PAPERS_FLAW, splits)
         run.write(f"{TRUNK}/{MODEL}", lambda path: torch.save(trunk.state_dict(), path))
         features = Features(run, settings, images, nn.Sequential(normalize, trunk))

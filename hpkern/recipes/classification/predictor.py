@@ -2,7 +2,7 @@
 
 A recipe takes part by having a module `predict` with
 `load(folder: Path, model: str | None) -> Predictor`, which downloads nothing. `model` is the user's
-choice among the run's models; `choose` checks it.
+choice among the run's models; `check_model` checks it.
 """
 
 import importlib
@@ -59,9 +59,3 @@ def load_predictor(folder: Path, model: str | None = None) -> Predictor:
     predictor = importlib.import_module(f"hpkern.recipes.{package}.predict").load(folder, model)
     label = read_json(folder / RESULTS)["data"]["label"]
     return replace(predictor, protocol=re.split("[.:]", label)[0].lower())
-
-
-def choose(model: str | None, models: Sequence[str], default: str) -> str:
-    if model is not None and model not in models:
-        raise ValueError(f"--model must be one of {', '.join(models)}; got {model!r}")
-    return default if model is None else model

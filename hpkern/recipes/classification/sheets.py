@@ -12,12 +12,12 @@ from hpkern.reports.maps import map_sheet
 
 
 def explain_file(
-    predictor: Predictor, path: Path, top: int, cpu: bool = False
+    predictor: Predictor, path: Path, top: int, device: str
 ) -> tuple[str, float, Image.Image]:
     """The predicted class, its probability, and the image beside its `top` classes' maps."""
     image = read_image(path)
     batch = torch.from_numpy(resize_image(image, predictor.size)).movedim(2, 0)[None]
-    (logits,), (maps,) = predictor(batch if cpu or not torch.cuda.is_available() else batch.cuda())
+    (logits,), (maps,) = predictor(batch.to(device))
     if not logits.isfinite().all():
         raise ValueError(f"the model's logits for {path} are not finite: {logits.tolist()}")
     likeliest = logits.argsort(descending=True, stable=True)[:top].tolist()

@@ -35,7 +35,7 @@ def train(settings: Settings, out: Path) -> dict[str, Any]:
     magnifications = [images.records[index].magnification or "" for index in split.test]
     columns = {"magnification": magnifications} if any(magnifications) else {}
 
-    with open_run(settings, out, images.describe([split])) as run:
+    with open_run(settings, out, images.describe([split]), images.contents()) as run:
         described = data.announce(run, settings, images, _PAPER_FLAWS, [split])
         models: dict[str, dict[str, Any]] = {}
         rows = []

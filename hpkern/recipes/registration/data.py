@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from hpkern.data import volume_sets
+from hpkern.data.contents import Contents
 from hpkern.data.volumes import Grid, Volume
 from hpkern.recipes.registration.placement import Placement
 from hpkern.recipes.registration.settings import Settings
@@ -36,6 +37,7 @@ class Data:
     labels: Mapping[int, str]
     """The scored ids in order, with their names. Empty if pairs have no labels."""
     placement: Placement
+    contents: Contents
     note: str = ""
 
     def read(self, case: Case, shape: Sequence[int]) -> tuple[Tensor, Tensor]:
@@ -66,7 +68,7 @@ def load(settings: Settings) -> Data:
     placement = _placement(
         settings, spacing, tuple(box.astype(int).tolist()), *survey.grids.values()
     )
-    return Data(parts, atlas, found.pairs, survey.grids, labels, placement)
+    return Data(parts, atlas, found.pairs, survey.grids, labels, placement, survey.contents)
 
 
 def _split(
@@ -124,6 +126,7 @@ def _synthetic(settings: Settings) -> Data:
         grids={case.name: grid for cases in ([brain], *parts.values()) for case in cases},
         labels=_scored(synthetic.LABEL_NAMES, settings),
         placement=_placement(settings, grid.spacing, grid.shape),
+        contents={},
         note=synthetic.NOTE,
     )
 

@@ -38,16 +38,16 @@ def register_files(
     align: Align = "affine",
     model: str | None = None,
     overwrite: bool = False,
+    device: str = "cpu",
 ) -> Iterator[str]:
     """Write all results or none, and yield what there is to tell the user along the way."""
     targets = [out / name for name in _OUTPUTS]
-    if out.is_file():
-        raise NotADirectoryError(f"--out must be a folder, got the file {out}")
+    _files.require_folder(out)
     inputs = filter(None, [moving_path, fixed_path, labels_path, fixed_labels_path])
     _files.check_targets(targets, inputs, overwrite)
     moving, labels = _read(moving_path, labels_path)
     fixed, fixed_labels = _read(fixed_path, fixed_labels_path)
-    registrar = load_registrar(run, model)
+    registrar = load_registrar(run, model, device)
     if registrar.synthetic:
         yield "This run was trained on synthetic deformations of one brain, as a demonstration."
     alignment = align_pair(registrar.placement, moving, fixed, align)

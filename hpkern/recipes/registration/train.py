@@ -33,7 +33,8 @@ def train(settings: Settings, out: Path) -> dict[str, Any]:
         "labels": list(data.labels.values()),
     }
     trained_on = {case.name for case in data.parts["train"]}
-    with open_run(settings, out, {**splits, **described, "label_ids": list(data.labels)}) as run:
+    layout = {**splits, **described, "label_ids": list(data.labels)}
+    with open_run(settings, out, layout, data.contents) as run:
         trainings, scores = _train_and_test(run, settings, data, scored)
         by_variant: dict[str, list[Scores]] = {
             variant: [scores[each["name"]] for each in trainings if each["variant"] == variant]

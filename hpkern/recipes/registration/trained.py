@@ -39,14 +39,14 @@ class Registrar:
         return self.network(moving.to(device), fixed.to(device), self.passes).to(fixed.device)
 
 
-def load_registrar(run: Path, variant: str | None = None) -> Registrar:
+def load_registrar(run: Path, variant: str | None = None, device: str = "cpu") -> Registrar:
     """The best on validation of all trainings, or of those that "bpca" or "bpca/seed0" names."""
     saved = load_run(run, Settings)
     named = saved.trainings_named(variant, "variant")
     best = min(named, key=lambda each: each["validation_error"] or 0)
     network = build_network(saved.settings, best["variant"])
     network.load_state_dict(saved.weights(best["name"]))
-    network.eval().to("cuda" if torch.cuda.is_available() else "cpu")
+    network.eval().to(device)
     fields = saved.results["placement"]
     placement = Placement(**fields | {key: tuple(fields[key]) for key in ("spacing", "shape")})
     synthetic = saved.settings.data is None

@@ -1,5 +1,6 @@
 from .batches import Plan as Plan
 from .folder import SavedRun as SavedRun
+from .folder import check_model as check_model
 from .folder import load_run as load_run
 from .folder import recipe_of as recipe_of
 from .run import Run as Run

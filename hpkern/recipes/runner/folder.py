@@ -2,6 +2,7 @@
 
 settings.json     the format version, the recipe and its settings
 splits.json       which cases are in which part
+contents.json     a digest of each data file; runs from 0.2.0 have none
 NAME/last.ckpt    Lightning's checkpoint, while the training NAME is under way
 NAME/model.pt     its chosen weights, a state_dict
 NAME/metrics.json its curves and times; marks it as done
@@ -12,6 +13,7 @@ results.json      written last; marks the run as finished
 import json
 import pickle
 import shutil
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -22,12 +24,14 @@ from torch import Tensor, nn
 
 import hpkern
 from hpkern import _files
+from hpkern.data.contents import Contents, changes
+from hpkern.data.image_records import some_of
 from hpkern.recipes.settings import RecipeSettings
 
 FORMAT = 1
 SETTINGS, SPLITS, RESULTS, REPORT = "settings.json", "splits.json", "results.json", "report.html"
 CHECKPOINT, MODEL, METRICS = "last.ckpt", "model.pt", "metrics.json"
-LOCK, SCRATCH = ".lock", ".scratch"
+CONTENTS, LOCK, SCRATCH = "contents.json", ".lock", ".scratch"
 
 _Settings = TypeVar("_Settings", bound=RecipeSettings)
 
@@ -45,11 +49,13 @@ class SavedRun(Generic[_Settings]):
     def trainings_named(self, model: str | None, arm: str) -> list[dict[str, Any]]:
         """Of results["trainings"], those whose name or `arm` entry is `model`; all for None."""
         trainings = self.results["trainings"]
-        named = [each for each in trainings if model in (None, each[arm], each["name"])]
-        if not named:
-            names = ", ".join(each["name"] for each in trainings)
-            raise ValueError(f"the run {self.folder} has the models {names}, got {model!r}")
-        return named
+        check_model(model, dict.fromkeys(each[key] for key in (arm, "name") for each in trainings))
+        return [each for each in trainings if model in (None, each[arm], each["name"])]
+
+
+def check_model(model: str | None, models: Collection[str]) -> None:
+    if model is not None and model not in models:
+        raise ValueError(f"--model must be one of {', '.join(models)}; got {model!r}")
 
 
 def recipe_of(folder: Path) -> str:
@@ -68,8 +74,7 @@ def load_run(folder: Path, settings: type[_Settings]) -> SavedRun[_Settings]:
 
 def check_free(folder: Path, settings: RecipeSettings) -> None:
     """Raise unless the folder holds no work yet, or an unfinished run with these settings."""
-    if folder.is_file():
-        raise NotADirectoryError(f"--out must be a folder, got the file {folder}")
+    _files.require_folder(folder)
     if not (folder / SETTINGS).exists():
         if folder.exists() and _names_in(folder):
             raise FileExistsError(f"{folder} holds files that are not a run; choose another --out")
@@ -79,19 +84,21 @@ def check_free(folder: Path, settings: RecipeSettings) -> None:
         raise FileExistsError(f"{folder} holds a finished run; choose another --out")
     before = {"recipe": header["recipe"], **header["settings"]}
     now = {"recipe": settings.recipe, **settings.model_dump(mode="json")}
-    changes = [
+    # Where the data lie does not matter if `claim` can compare what they hold.
+    free = {*settings.machine, "data"} if (folder / CONTENTS).exists() else settings.machine
+    changed = [
         f"{name} was {before[name]} and is now {value}"
         for name, value in now.items()
-        if name not in settings.machine and before.get(name, value) != value
+        if name not in free and before.get(name, value) != value
     ]
-    if changes and _holds_work(folder):
+    if changed and _holds_work(folder):
         raise ValueError(
-            f"{folder} holds an unfinished run with other settings: {'; '.join(changes)}. "
+            f"{folder} holds an unfinished run with other settings: {'; '.join(changed)}. "
             "Repeat its command, or choose another --out"
         )
 
 
-def claim(folder: Path, settings: RecipeSettings, splits: Any) -> None:
+def claim(folder: Path, settings: RecipeSettings, splits: Any, contents: Contents) -> None:
     """Start or resume a run in a folder whose lock is held."""
     check_free(folder, settings)
     if (folder / SETTINGS).exists():
@@ -102,10 +109,20 @@ def claim(folder: Path, settings: RecipeSettings, splits: Any) -> None:
         header = {"format": FORMAT, "hpkern": hpkern.__version__, "recipe": settings.recipe}
         write_json(folder / SETTINGS, {**header, "settings": settings.model_dump(mode="json")})
         write_json(folder / SPLITS, splits)
-    elif read_json(folder / SPLITS) != json.loads(_to_json(splits)):
+    elif cause := _change_of_data(folder, splits, contents):
         raise ValueError(
-            f"the data have changed since the run {folder} began; choose another --out"
+            f"the data have changed since the run {folder} began: {cause}. "
+            "Restore them, or choose another --out"
         )
+    write_json(folder / CONTENTS, {name: each.digest for name, each in contents.items()})
+
+
+def _change_of_data(folder: Path, splits: Any, contents: Contents) -> str | None:
+    if (folder / CONTENTS).exists() and (found := changes(read_json(folder / CONTENTS), contents)):
+        return some_of(found)
+    if read_json(folder / SPLITS) != json.loads(_to_json(splits)):
+        return f"they no longer match its {SPLITS}"
+    return None
 
 
 def _names_in(folder: Path) -> set[str]:
@@ -114,7 +131,7 @@ def _names_in(folder: Path) -> set[str]:
 
 def _holds_work(folder: Path) -> bool:
     """False for a run that failed at once, as on too large a batch, and so may start afresh."""
-    return bool(_names_in(folder) - {SETTINGS, SPLITS})
+    return bool(_names_in(folder) - {SETTINGS, SPLITS, CONTENTS})
 
 
 def _header(folder: Path) -> dict[str, Any]:

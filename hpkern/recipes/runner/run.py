@@ -13,6 +13,7 @@ import filelock
 from torch import nn
 
 from hpkern import _files
+from hpkern.data.contents import Contents
 from hpkern.recipes.runner import folder, training
 from hpkern.recipes.runner.batches import Collate, Plan
 from hpkern.recipes.runner.machine import Machine
@@ -25,8 +26,10 @@ Sections = Callable[[dict[str, Any], Path], list[page.Section]]
 
 
 @contextlib.contextmanager
-def open_run(settings: RecipeSettings, out: Path, splits: Any) -> Iterator["Run"]:
-    """Start a run in `out`, or resume the unfinished one there if settings and splits match."""
+def open_run(
+    settings: RecipeSettings, out: Path, splits: Any, contents: Contents | None = None
+) -> Iterator["Run"]:
+    """Start a run in `out`, or resume the unfinished one there if settings and data match."""
     machine = Machine(settings)
     lock = filelock.FileLock(out / folder.LOCK, blocking=False)
 
@@ -37,7 +40,7 @@ def open_run(settings: RecipeSettings, out: Path, splits: Any) -> Iterator["Run"
             lock.acquire()
         except filelock.Timeout:
             raise BlockingIOError(f"another command is working in {out}") from None
-        folder.claim(out, settings, splits)
+        folder.claim(out, settings, splits, contents or {})
 
     try:
         machine.by_writer(claim)

@@ -1,6 +1,6 @@
 """The cases of a segmentation run, and the random patches that it trains on."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from hpkern.data import volume_sets
+from hpkern.data.contents import Contents
 from hpkern.data.volumes import Volume, resample
 from hpkern.models.unet import LEAST_PATCH, PATCH_STEP
 from hpkern.recipes.segmentation.segmenter import Segmenter
@@ -37,10 +38,11 @@ Case = volume_sets.Case | Slab
 
 @dataclass(frozen=True)
 class Data:
-    parts: dict[str, list[Case]]
+    parts: Mapping[str, Sequence[Case]]
     label_names: list[str]
     """Without the background's."""
     segmenter: Segmenter
+    contents: Contents
     note: str = ""
 
 
@@ -53,7 +55,7 @@ def load(settings: Settings) -> Data:
     survey = volume_sets.check_volumes(found, need_labels=True)
     parts = volume_sets.split_volumes(found, settings.seed, *shares)
     names = [found.label_names.get(each, f"label {each}") for each in survey.label_ids]
-    return Data({k: list(v) for k, v in parts.items()}, names, _segmenter(settings, survey))
+    return Data(parts, names, _segmenter(settings, survey), survey.contents)
 
 
 def _segmenter(settings: Settings, survey: volume_sets.Survey) -> Segmenter:
@@ -85,7 +87,7 @@ def _mni152(settings: Settings) -> Data:
         "Without --data, the cases are slabs of one average brain, labelled by its own tissue "
         f"maps. This shows that the recipe works, and cannot rank the pools. {mni152.CREDIT}."
     )
-    return Data({k: list(v) for k, v in slabs.items()}, list(mni152.CLASSES[1:]), segmenter, note)
+    return Data(slabs, list(mni152.CLASSES[1:]), segmenter, {}, note)
 
 
 class Patches:

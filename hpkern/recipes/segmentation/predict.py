@@ -2,8 +2,6 @@
 
 from pathlib import Path
 
-import torch
-
 from hpkern.data.volumes import Volume
 from hpkern.models.unet import unet
 from hpkern.recipes.runner import load_run
@@ -14,7 +12,7 @@ from hpkern.recipes.segmentation.settings import Settings
 class TrainedUNet:
     """A finished run's network: `model`, such as "bpca/seed0", or else the best on validation."""
 
-    def __init__(self, run: Path, model: str | None = None) -> None:
+    def __init__(self, run: Path, model: str | None = None, device: str = "cpu") -> None:
         saved = load_run(run, Settings)
         named = saved.trainings_named(model, "pool")
         training = max(named, key=lambda each: each["validation_dice"])
@@ -23,7 +21,7 @@ class TrainedUNet:
         classes = len(self.segmenter.label_ids)
         self.network = unet(classes, saved.settings.width, saved.settings.norm, training["pool"])
         self.network.load_state_dict(saved.weights(self.name))
-        self.network.eval().to("cuda" if torch.cuda.is_available() else "cpu")
+        self.network.eval().to(device)
 
     def __call__(self, image: Volume) -> Volume:
         """Labels with the training data's ids, in the image's own grid."""

@@ -68,7 +68,7 @@ def train(settings: Settings, out: Path) -> dict[str, Any]:
         for part, members in data.parts.items()
     }
     segmenter = dataclasses.asdict(data.segmenter)
-    with open_run(settings, out, {**splits, "segmenter": segmenter}) as run:
+    with open_run(settings, out, {**splits, "segmenter": segmenter}, data.contents) as run:
         patches = cases.Patches(data.parts["train"], data.segmenter, settings, run.scratch)
         seeds = range(settings.seed, settings.seed + settings.repeats)
         arm = functools.partial(_train_and_test, run, settings, data, patches)

@@ -14,10 +14,12 @@ from hpkern.data.image_layouts import find_records
 from hpkern.data.image_records import KATHER_NAME, Record, some_of
 from hpkern.data.image_sets import ImageSet, check_labels, check_spelling
 from hpkern.data.images import read_image, read_mask
+from hpkern.data.scratch import Scratch
 from hpkern.recipes.stain_study.settings import Settings
 
 MASK_CLASSES = ["outside the mask", "inside the mask"]
 _TRAINING_PATCHES, _ALL_TRAINING_PATCHES = 4096, 1 << 20  # of an image with a mask, and of them all
+_MOST_COPIES = 2  # one normaliser's images are still held while the next one's are made
 _HOW_TO_GIVE_SITES = (
     "The study trains on some sites and tests on the others. Give a CSV file with the columns "
     "path, site and either label or mask; or folders SITE/CLASS/ with --sites outer-folder, or "
@@ -32,6 +34,7 @@ class Sites:
         from_masks: Whether a patch's class is the mask's value at its centre.
         slides: The indices of the images that share a site and a group.
         train, test: The patches' places, as `Patches` takes them.
+        normalized_bytes: The temporary space that each process needs beside `images`.
         test_sites: The other sites, where they have the two classes that an AUC needs.
     """
 
@@ -47,6 +50,10 @@ class Sites:
         self.classes = MASK_CLASSES if self.from_masks else sorted(labels)
         self._checked = ImageSet(self.records, size=1, image_level=False)
         self._refuse_leaks()
+        self.contents, size = self._checked.contents(), self._checked.decoded_bytes()
+        normalizers = {pair.normalizer for pair in settings.chosen_pairs} - {"identity"}
+        self.normalized_bytes = size * min(len(normalizers), _MOST_COPIES)
+        Scratch.require(size + self.normalized_bytes)
         slides = defaultdict(list)
         for index, record in enumerate(self.records):
             slides[record.site, record.group].append(index)

@@ -9,6 +9,7 @@ import torch
 from PIL import Image
 
 from hpkern.data.patches import ImageStore, Patches
+from hpkern.data.scratch import Scratch
 from hpkern.data.tables import write_csv
 from hpkern.metrics.ranking import global_ranks
 from hpkern.models.backbones import Normalize
@@ -49,7 +50,9 @@ def train(settings: Settings, out: Path) -> dict[str, Any]:
     sites = Sites(settings)
     PatchTask(settings, len(sites.classes))  # a bad --model leaves no folder
     normalizers = Normalizers(settings, sites)
-    with open_run(settings, out, sites.describe()) as run:
+    with open_run(settings, out, sites.describe(), sites.contents) as run:
+        on_this_disk = run.machine.layout["devices"] * sites.normalized_bytes
+        run.machine.by_writer(lambda: Scratch.require(on_this_disk))
         data = sites.summary()
         run.machine.by_writer(
             lambda: print(report.design(data), *sites.notes, sep="\n", file=sys.stderr)

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from hpkern.models.backbones import Classifier, Normalize
-from hpkern.recipes.classification.predictor import Predictor, choose
-from hpkern.recipes.runner import load_run
+from hpkern.recipes.classification.predictor import Predictor
+from hpkern.recipes.runner import check_model, load_run
 from hpkern.recipes.transfer.settings import Settings
 
 _KERAS_MEAN = (123.68, 116.779, 103.939)
@@ -21,7 +21,8 @@ def load(folder: Path, model: str | None) -> Predictor:
     run = load_run(folder, Settings)
     arms = run.results["arms"]
     trials = {each["model"]: (arm, each) for arm in arms.values() for each in arm["splits"]}
-    model = choose(model, list(trials), arms[run.results["featured"]]["splits"][0]["model"])
+    model = model or arms[run.results["featured"]]["splits"][0]["model"]
+    check_model(model, trials)
     arm, trial = trials[model]
     classes = trial["scores"]["classes"]
     network = Classifier(arm["backbone"], len(classes), pretrained=False)

@@ -30,7 +30,7 @@ def train(settings: Settings, out: Path) -> dict[str, Any]:
     }
     map_sizes = {name: network.map_size(settings.size) for name, network in templates.items()}
 
-    with open_run(settings, out, images.describe(splits)) as run:
+    with open_run(settings, out, images.describe(splits), images.contents()) as run:
         described = data.announce(run, settings, images, _PAPERS_FLAWS, splits)
         run.machine.by_writer(lambda: print(_workload(settings), file=sys.stderr))
         outcomes: dict[Arm, list[dict[str, Any]]] = {arm: [] for arm in settings.arms}
