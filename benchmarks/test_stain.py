@@ -122,7 +122,7 @@ def comparisons(device):
         return
     opencv = image_by_image("OpenCV, by hand", opencv_hed)
     libraries = [image_by_image("scikit-image", skimage_hed), albumentations("hed")]
-    yield stain.hed(BATCH, "planar", device, [opencv])
+    yield stain.hed(BATCH, "planar", device, [opencv, libraries[0]])
     yield stain.hed(BATCH, "interleaved", device, [opencv, *libraries])
     for shape in (SINGLE, ODD, LARGE):
         yield stain.hed(shape, "interleaved", device, [opencv])

@@ -2,8 +2,7 @@
 
 from hpkern.ops.bpca.function import bpca_pool2d, bpca_pool3d, bpca_unpool2d, bpca_unpool3d
 from hpkern.ops.cam.function import cam, cam_overlay
-from hpkern.ops.color.function import hed_jitter, hsv_jitter
-from hpkern.ops.color.reference import combine_stains, separate_stains
+from hpkern.ops.color.function import combine_stains, hed_jitter, hsv_jitter, separate_stains
 
 __all__ = [
     "bpca_pool2d",

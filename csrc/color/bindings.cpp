@@ -25,8 +25,41 @@ struct type_caster<Floats> {
 
 }  // namespace pybind11::detail
 
+namespace hpkern::color {
+namespace {
+
+using Arg = const Tensor&;
+
+LogAffineBatch batch_of(Arg alpha, Arg beta, Arg matrix, const StainSpace& space) {
+  return {alpha.as<float>(), beta.as<float>(), matrix.as<float>(), space};
+}
+
+bool log_affine(Launch launch, Arg images, Arg out, Arg alpha, Arg beta, Arg matrix, Arg bound,
+                const StainSpace& space, const Scaling& scaling) {
+  const LogAffineBatch batch = batch_of(alpha, beta, matrix, space);
+  return map_images(launch, images, out,
+                    bound ? AnyBatch(BoundedBatch{batch, bound.as<float>()}) : batch, scaling);
+}
+
+void backward(Launch launch, Arg images, Arg grad_out, Arg grad_images, Arg partials, Arg alpha,
+              Arg beta, const StainSpace& space, const Scaling& scaling, int tile) {
+  log_affine_backward(launch, images, grad_out, grad_images, partials,
+                      batch_of(alpha, beta, {}, space), scaling, tile);
+}
+
+bool hsv(Launch launch, Arg images, Arg out, Arg hue, Arg saturation, const Scaling& scaling) {
+  return map_images(launch, images, out, HsvBatch{hue.as<float>(), saturation.as<float>()},
+                    scaling);
+}
+
+}  // namespace
+}  // namespace hpkern::color
+
 void hpkern::bind_color(pybind11::module_ module) {
   module.def("log_affine", &color::log_affine, WithoutGil());
-  module.def("log_affine_backward", &color::log_affine_backward, WithoutGil());
+  module.def("log_affine_backward", &color::backward, WithoutGil());
   module.def("hsv", &color::hsv, WithoutGil());
+  if (!color::separate) return;
+  module.def("separate", &color::separate, WithoutGil());
+  module.def("combine", &color::combine, WithoutGil());
 }

@@ -3,7 +3,7 @@
 // byte is read once and written once. Arithmetic is float32.
 #include <algorithm>
 
-#include "color/math.h"
+#include "color/kernels.h"
 #include "color/view.h"
 #include "common/device.cuh"
 
@@ -266,30 +266,28 @@ void launch_map(const Launch& launch, int64_t count, const View& images, const V
 }
 
 template <class Batch>
-bool map_images(const Launch& launch, const Tensor& images, const Tensor& out, const Batch& batch,
-                const Scaling& scaling) {
+void map_batch(const Launch& launch, const Tensor& images, const Tensor& out, const Batch& batch,
+               const Scaling& scaling) {
   dispatch_pixels(out.dtype, [&]<class Out>() {
-    const auto run = images.dtype == DType::kUInt8 ? launch_map<uint8_t, Out, Batch>
-                                                   : launch_map<Out, Out, Batch>;
+    auto run = launch_map<Out, Out, Batch>;
+    if constexpr (!std::is_same_v<Batch, BoundedBatch>) {
+      if (images.dtype == DType::kUInt8) run = launch_map<uint8_t, Out, Batch>;
+    }
     run(launch, images.size[0], View(images), View(out), batch, scaling);
   });
-  return true;
 }
 
 }  // namespace
 
-bool log_affine(const Launch& launch, const Tensor& images, const Tensor& out, const Tensor& alpha,
-                const Tensor& beta, const Tensor& matrix, const StainSpace& space,
-                const Scaling& scaling) {
-  const LogAffineBatch batch = {alpha.as<float>(), beta.as<float>(), matrix.as<float>(), space};
-  return map_images(launch, images, out, batch, scaling);
+bool map_images(const Launch& launch, const Tensor& images, const Tensor& out,
+                const AnyBatch& batch, const Scaling& scaling) {
+  std::visit([&](const auto& each) { map_batch(launch, images, out, each, scaling); }, batch);
+  return true;
 }
 
 void log_affine_backward(const Launch& launch, const Tensor& images, const Tensor& grad_out,
-                         const Tensor& grad_images, const Tensor& partials, const Tensor& alpha,
-                         const Tensor& beta, const StainSpace& space, const Scaling& scaling,
-                         int tile) {
-  const LogAffineBatch batch = {alpha.as<float>(), beta.as<float>(), nullptr, space};
+                         const Tensor& grad_images, const Tensor& partials,
+                         const LogAffineBatch& batch, const Scaling& scaling, int tile) {
   const View source(images), upstream(grad_out), target(grad_images);
   const unsigned tiles = partials.size[1];
   dispatch_pixels(images.dtype, [&]<class T>() {
@@ -304,12 +302,6 @@ void log_affine_backward(const Launch& launch, const Tensor& images, const Tenso
       });
     }
   });
-}
-
-bool hsv(const Launch& launch, const Tensor& images, const Tensor& out, const Tensor& hue,
-         const Tensor& saturation, const Scaling& scaling) {
-  return map_images(launch, images, out, HsvBatch{hue.as<float>(), saturation.as<float>()},
-                    scaling);
 }
 
 }  // namespace hpkern::color

@@ -4,7 +4,7 @@
 
 #include <cmath>
 
-#include "color/kernels.h"
+#include "common/tensor.h"
 
 namespace hpkern::color {
 
@@ -12,6 +12,16 @@ inline constexpr float kLn2 = 0.69314718f, kLog2E = 1.44269504f;
 
 // Adding this to a float of size below 2^22 rounds it to an integer, held in the low bits.
 inline constexpr float kRounder = 0x1.8p23f;
+
+// A colour x has the stain amounts -ln((x + offset) / white) * unmix; `mix` leads back.
+struct StainSpace {
+  float unmix[3][3], mix[3][3], offset, log2_white;
+};
+
+// What is stored of a colour y in [0, 1] as a float: y * scale + shift.
+struct Scaling {
+  float scale[3], shift[3];
+};
 
 template <class V>
 struct Rgb {
@@ -37,9 +47,14 @@ HPKERN_INLINE Rgb<V> scale(Rgb<V> y, const Scaling& scaling) {
   return y;
 }
 
-// A batch's parameters. `of(image)` is that image's map.
+// A batch holds contiguous parameters, and `of(image)` is that image's map.
+//
+// y = x + (x + offset) * expm1(d), where d = ln((x + offset) / white) * A - beta * mix and
+// A = matrix + unmix * diag(alpha - 1) * mix. Jitter needs no `matrix`; with it, this is any map
+// that is affine in log space, such as a change from one image's stains to another's.
 struct LogAffineBatch {
-  const float *alpha, *beta, *matrix;
+  const float *alpha, *beta;  // (N, 3)
+  const float* matrix;        // (N, 3, 3) or null
   StainSpace space;
 
   struct Map {
@@ -96,6 +111,34 @@ struct LogAffineBatch {
   }
 };
 
+// The same map, which changes no value by more than clip(slope * (level - green), 0, most). Its
+// result has the images' dtype.
+struct BoundedBatch {
+  LogAffineBatch unbounded;
+  const float* bound;  // (N, 3): level, slope, most
+
+  struct Map {
+    LogAffineBatch::Map unbounded;
+    float level, slope, most;
+
+    template <class Math, class V>
+    HPKERN_INLINE Rgb<V> apply(const Rgb<V>& x) const {
+      return limit<Math>(x, unbounded.apply<Math>(x));
+    }
+
+    template <class Math, class V>
+    HPKERN_INLINE Rgb<V> limit(const Rgb<V>& x, Rgb<V> y) const {
+      const V reach = Math::min(Math::saturate(slope * (level - x[1])), V{} + most);
+      for (int c = 0; c < 3; ++c) y[c] = Math::min(Math::max(y[c], x[c] - reach), x[c] + reach);
+      return y;
+    }
+  };
+
+  HPKERN_INLINE Map of(int64_t image) const {
+    return {unbounded.of(image), bound[3 * image], bound[3 * image + 1], bound[3 * image + 2]};
+  }
+};
+
 // Returns the gradient of a pixel as it was stored, and adds alpha's and beta's to `sums`.
 template <class Math, class V>
 HPKERN_INLINE Rgb<V> log_affine_gradient(const LogAffineBatch::Map& map, const StainSpace& space,
@@ -122,7 +165,7 @@ HPKERN_INLINE Rgb<V> log_affine_gradient(const LogAffineBatch::Map& map, const S
 }
 
 struct HsvBatch {
-  const float *hue, *saturation;
+  const float *hue, *saturation;  // (N)
 
   struct Map {
     float turn, gain, damping;  // S' = S * (gain - damping * S)

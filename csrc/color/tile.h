@@ -138,7 +138,7 @@ HPKERN_INLINE void store_interleaved(T* target, const Rgb<Floats>& x) {
 }  // namespace pixels
 
 struct Tile {
-  static constexpr int kPixels = 256;
+  static constexpr int kPixels = 512;  // on Zen 5 at 64x224x224, 6% faster than 256
 
   alignas(simd::kBytes) float planes[3][kPixels];
   int count;

@@ -81,7 +81,7 @@ def define_operator(
         requires_grad = False
         for each in arguments:
             if isinstance(each, Tensor):
-                if not _is_plain(each):
+                if not is_plain(each):
                     return operator(*arguments)
                 requires_grad = requires_grad or each.requires_grad
         recorded = requires_grad and torch.is_grad_enabled() and not mutates
@@ -133,7 +133,7 @@ def is_traced() -> bool:
     return _is_captured() or _is_transformed()
 
 
-def _is_plain(tensor: Tensor) -> bool:
+def is_plain(tensor: Tensor) -> bool:
     """Whether its values are simply those in memory at its address."""
     return (
         type(tensor) in _PLAIN_TYPES

@@ -12,6 +12,7 @@ from hpkern.ops.color.function import hed_jitter, hsv_jitter, log_affine
 
 _TOLERANCES = {torch.uint8: 1, torch.float32: 2e-6, torch.float16: 5e-4, torch.bfloat16: 4e-3}
 _STANDARDISED: dict[str, Any] = {"mean": (0.7, 0.5, 0.6), "std": (0.2, 0.25, 0.15)}
+_MACENKO: dict[str, Any] = {"offset": 1 / 255, "white": 240 / 255}
 
 
 def _case(
@@ -22,6 +23,7 @@ def _case(
     interleaved: bool = False,
     view: Callable[[Tensor], Tensor] = lambda images: images,
     tuned: bool = True,
+    bounded: bool = False,
     **options: Any,
 ) -> Case:
     def make_inputs() -> list[Tensor]:
@@ -30,12 +32,15 @@ def _case(
         if jitter is hsv_jitter:
             return [images, torch.tensor([-0.3, 0.6]), torch.tensor([0.8, -0.5])]
         if jitter is log_affine:
-            return [images, torch.eye(3) + torch.empty(2, 3, 3).uniform_(-0.4, 0.4)]
+            matrix = torch.eye(3) + torch.empty(2, 3, 3).uniform_(-0.4, 0.4)
+            return [images, matrix, *[torch.tensor([[0.9, 4, 1], [0.7, 1, 0.2]])] * bounded]
         alpha, beta = torch.empty(2, 2, 3).uniform_(-0.2, 0.2)
         inputs = images, 1 + alpha, beta
         return [each.requires_grad_(images.is_floating_point()) for each in inputs]
 
     def function(images: Tensor, *parameters: Tensor) -> Tensor:
+        if bounded:
+            return jitter(images, parameters[0], bound=parameters[1], **options)
         return jitter(view(images), *parameters, **options)
 
     tolerance = _TOLERANCES[options.get("dtype", stored)]
@@ -74,7 +79,8 @@ CASES = [
         view=lambda x: x[..., ::2],
         tuned=False,
     ),
-    _case("log-affine uint8", log_affine, (48, 52), offset=1 / 255, white=240 / 255),
+    _case("log-affine uint8", log_affine, (48, 52), **_MACENKO),
+    _case("log-affine bounded", log_affine, (24, 28), interleaved=True, bounded=True, **_MACENKO),
     _hsv("hsv uint8 planar", size=(48, 52)),
     _hsv("hsv uint8 interleaved", size=(48, 52), interleaved=True),
     _hsv("hsv float32 odd", size=(13, 19), stored=torch.float32, **_STANDARDISED),

@@ -24,6 +24,9 @@ _MOST_PIXELS_PER_TISSUE_PIXEL = 4  # or in a nearly empty image the percentile w
 _MOST_GAPS, _MOST_NOISE_GAIN = 0.25, 4.0
 _GLANCED_PIXELS = 32 * 32
 
+# For `log_affine`: no bound, and one of four levels for each level that green lies below glass.
+_BOUNDS = np.array([[2, 1, 1], [pixels.GLASS_LEVEL / 255, 4, 252 / 255]])
+
 
 class Macenko(MatchingNormalizer):
     """Replace an image's haematoxylin and eosin with the template's, in colour and in strength.
@@ -73,13 +76,12 @@ class Macenko(MatchingNormalizer):
         gain = np.divide(template[:, 3:], maxima, out=np.ones_like(maxima), where=maxima > 0)
         matrix = _unmixing(source[..., :3]) @ (np.minimum(gain, self.max_gain) * template[:, :3])
         matrices = torch.from_numpy(matrix.astype(np.float32)).expand(len(images), 3, 3)
-        result = log_affine(images, matrices, 1 / 255, _WHITE / 255)
-        if self.source is not None:  # or a seam would show beside every blank tile
-            pixels.restore_glass(images, result)
-        else:
-            for index in np.flatnonzero(_spoils_glass(images, matrix)):
-                pixels.restore_glass(images[index, None], result[index, None])
-        return result
+        # A slide's glass is always spared, or a seam would show beside every blank tile.
+        spared = (
+            np.ones(len(images), bool) if self.source is not None else _spoils_glass(images, matrix)
+        )
+        bound = torch.from_numpy(_BOUNDS[spared.astype(int)]) if spared.any() else None
+        return log_affine(images, matrices, 1 / 255, _WHITE / 255, bound)
 
 
 def _spoils_glass(images: Tensor, matrix: np.ndarray) -> np.ndarray:

@@ -14,7 +14,8 @@ Numbers = Tensor | Sequence[Any] | float
 HED_STAINS = (0.65, 0.70, 0.29, 0.07, 0.99, 0.11, 0.27, 0.57, 0.78)
 
 _OFFSET_AND_WHITE = {"tellez": (2.0, 1.0), "beer-lambert": (1 / 255, 256 / 255)}
-_DTYPES = (torch.uint8, torch.float32, torch.float16, torch.bfloat16, torch.float64)
+KERNEL_DTYPES = (torch.uint8, torch.float32, torch.float16, torch.bfloat16)
+_DTYPES = (*KERNEL_DTYPES, torch.float64)
 UNSCALED = (1.0, 1.0, 1.0, 0.0, 0.0, 0.0)
 _MOST_PIXELS = 2**34  # more than a whole slide; a GPU's grid could not count many more
 _LEAST_VOLUME = 0.01  # spanned by the stains at unit length; HED's is 0.38
@@ -46,6 +47,14 @@ def check_images(images: Tensor) -> None:
             f"one call takes at most {_MOST_PIXELS:,} pixels, got {tuple(images.shape)}; "
             "cut the images into tiles"
         )
+
+
+def check_amounts(amounts: Tensor, dtype: torch.dtype | None) -> torch.dtype:
+    """Return the dtype of their colours."""
+    check_images(amounts)
+    if not amounts.is_floating_point():
+        raise TypeError(f"amounts must be floats, as from separate_stains, got {amounts.dtype}")
+    return output_format(torch.uint8, None, None, dtype or amounts.dtype)[1]
 
 
 def require_colours(images: Tensor) -> None:

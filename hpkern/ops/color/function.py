@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from hpkern._runtime import backends
+from hpkern._runtime.eager import may_run_natively
 from hpkern.ops.color import arguments, operators, reference
 from hpkern.ops.color.arguments import Density, Numbers
 
@@ -91,18 +92,50 @@ def hsv_jitter(
     )
 
 
-def log_affine(images: Tensor, matrix: Tensor, offset: float, white: float) -> Tensor:
+def log_affine(
+    images: Tensor, matrix: Tensor, offset: float, white: float, bound: Numbers | None = None
+) -> Tensor:
     """Mix the optical densities d = −ln((x + offset) / white) of each image anew: d ← d · matrix.
 
-    `matrix` is (N, 3, 3), or (3, 3) for all images alike. The images and the result are those of
-    `hed_jitter`. Only the reference has gradients.
+    `matrix` is (N, 3, 3), or (3, 3) for all images alike. A `bound`, likewise (N, 3) or (3,), holds
+    (level, slope, most): no value then changes by more than clip(slope · (level − green), 0, most).
+    The images and the result are those of `hed_jitter`. Only the reference has gradients.
     """
     arguments.check_images(images)
     backend = _backend(images, images.dtype)
     if backend == "reference":
-        return reference.log_affine(images, matrix, offset, white)
+        return reference.log_affine(images, matrix, offset, white, bound)
     matrix = arguments.per_image(matrix, "matrix", images, (3, 3))
-    return _on_batch(operators.log_affine, images, matrix, offset, white, backend)
+    bound = None if bound is None else arguments.per_image(bound, "bound", images, (3,))
+    return _on_batch(operators.log_affine, images, matrix, offset, white, backend, bound)
+
+
+def separate_stains(
+    images: Tensor, density: Density = "tellez", *, stains: Numbers | None = None
+) -> Tensor:
+    """The amount of each stain at each pixel: −ln((x + o) / w) · M⁻¹, as in `hed_jitter`.
+
+    The result has the images' shape, with haematoxylin, eosin and DAB as its channels, and is
+    float32 (float64 for float64 images). Negative amounts are kept, so `combine_stains` undoes it.
+    """
+    arguments.check_images(images)
+    if images.dtype == torch.float64 or not may_run_natively(images):
+        return reference.separate_stains(images, density, stains=stains)
+    return _on_batch(operators.separate, images, density, arguments.stain_matrix(stains))
+
+
+def combine_stains(
+    amounts: Tensor,
+    density: Density = "tellez",
+    *,
+    stains: Numbers | None = None,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    """The colours of stain amounts: clip(w · exp(−s M) − o), in [0, 1] or, as uint8, in 0-255."""
+    dtype = arguments.check_amounts(amounts, dtype)
+    if torch.float64 in (amounts.dtype, dtype) or not may_run_natively(amounts):
+        return reference.combine_stains(amounts, density, stains=stains, dtype=dtype)
+    return _on_batch(operators.combine, amounts, density, arguments.stain_matrix(stains), dtype)
 
 
 def _backend(images: Tensor, stored: torch.dtype) -> str:

@@ -78,7 +78,7 @@ def _hed_jitter(
     kernels = _kernels(backend, images)
     alpha, beta = _parameter(alpha, "alpha", images), _parameter(beta, "beta", images)
     space = stain_space(tuple(stains), *arguments.offset_and_white(density))
-    return _mapped(kernels.log_affine, images, dtype, alpha, beta, None, space, (*scaling,))
+    return _mapped(kernels.log_affine, images, dtype, alpha, beta, None, None, space, (*scaling,))
 
 
 def _hed_jitter_backward(
@@ -139,15 +139,25 @@ def _hed_gradients(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
 
 
 def _log_affine(
-    images: Tensor, matrix: Tensor, offset: float, white: float, backend: str
+    images: Tensor,
+    matrix: Tensor,
+    offset: float,
+    white: float,
+    backend: str,
+    bound: Tensor | None = None,
 ) -> Tensor:
     kernels = _kernels(backend, images)
     change = _parameter(matrix - torch.eye(3, device=matrix.device), "matrix", images)
     alpha, beta = change.new_ones(len(images), 3), change.new_zeros(len(images), 3)
+    parameters = alpha, beta, change, None if bound is None else _parameter(bound, "bound", images)
     space = stain_space(arguments.HED_STAINS, offset, white)
-    return _mapped(
-        kernels.log_affine, images, images.dtype, alpha, beta, change, space, arguments.UNSCALED
-    )
+    return _mapped(kernels.log_affine, images, images.dtype, *parameters, space, arguments.UNSCALED)
+
+
+def _check_log_affine(images: Tensor, matrix: Tensor, *others: Any) -> None:
+    _check(images, images.dtype, (3, 3), matrix=matrix)
+    if others[3:] and others[3] is not None:
+        _check(images, images.dtype, (3,), bound=others[3])
 
 
 def _hsv_jitter(
@@ -161,6 +171,19 @@ def _hsv_jitter(
     kernels = _kernels(backend, images)
     hue, saturation = _parameter(hue, "hue", images), _parameter(saturation, "saturation", images)
     return _mapped(kernels.hsv, images, dtype, hue, saturation, (*scaling,))
+
+
+def separate(images: Tensor, density: str, stains: tuple[float, ...]) -> Tensor:
+    """This and `combine` are no operators: only the CPU has them, and without gradients."""
+    space = stain_space(stains, *arguments.offset_and_white(density))
+    return _mapped(backends.kernels("cpu", "color").separate, images, torch.float32, space)
+
+
+def combine(amounts: Tensor, density: str, stains: tuple[float, ...], dtype: torch.dtype) -> Tensor:
+    space = stain_space(stains, *arguments.offset_and_white(density))
+    out = with_huge_pages(_empty(amounts, dtype))
+    backends.kernels("cpu", "color").combine(amounts, out, space)
+    return out
 
 
 def _hsv_gradients(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
@@ -199,7 +222,7 @@ log_affine = define_operator(
     "log_affine",
     _log_affine,
     lambda images, *_: _empty(images, images.dtype),
-    check=lambda images, matrix, *_: _check(images, images.dtype, (3, 3), matrix=matrix),
+    check=_check_log_affine,
 )
 hsv_jitter = define_operator(
     "hsv_jitter",

@@ -44,12 +44,19 @@ def hsv_jitter(
     return _stored(y, *arguments.output_format(images.dtype, mean, std, dtype))
 
 
-def log_affine(images: Tensor, matrix: Tensor, offset: float, white: float) -> Tensor:
+def log_affine(
+    images: Tensor, matrix: Tensor, offset: float, white: float, bound: Numbers | None = None
+) -> Tensor:
     """See `hpkern.ops.color.function.log_affine`."""
     x, matrix = _operands(images, (3, 3), matrix=matrix)
     logs = torch.log((x + offset) / white)
     change = (logs.unsqueeze(-3) * matrix).sum(-4) - logs
     y = x + (x + offset) * torch.expm1(change.clamp(-64, 64))
+    if bound is not None:
+        bound = arguments.per_image(bound, "bound", x, (3,)).to(x)
+        level, slope, most = bound.T.reshape(3, *x.shape[:-3], 1, 1, 1)
+        reach = (slope * (level - x[..., 1:2, :, :])).clamp(min=0).minimum(most)
+        y = y.clamp(x - reach, x + reach)
     return _stored(y, *arguments.output_format(images.dtype, None, None, None))
 
 
@@ -71,11 +78,7 @@ def shift_hsv(x: Tensor, turn: Tensor, change: Tensor) -> Tensor:
 def separate_stains(
     images: Tensor, density: Density = "tellez", *, stains: Numbers | None = None
 ) -> Tensor:
-    """The amount of each stain at each pixel: −ln((x + o) / w) · M⁻¹, as in `hed_jitter`.
-
-    The result has the images' shape, with haematoxylin, eosin and DAB as its channels, and is
-    float32 (float64 for float64 images). Negative amounts are kept, so `combine_stains` undoes it.
-    """
+    """See `hpkern.functional.separate_stains`."""
     [x] = _operands(images, ())
     offset, white = arguments.offset_and_white(density)
     return _amounts(x.add_(offset), white, arguments.stain_matrix(stains))
@@ -88,15 +91,12 @@ def combine_stains(
     stains: Numbers | None = None,
     dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """The colours of stain amounts: clip(w · exp(−s M) − o), in [0, 1] or, as uint8, in 0-255."""
-    arguments.check_images(amounts)
-    if not amounts.is_floating_point():
-        raise TypeError(f"amounts must be floats, as from separate_stains, got {amounts.dtype}")
-    scaling, dtype = arguments.output_format(torch.uint8, None, None, dtype or amounts.dtype)
+    """See `hpkern.functional.combine_stains`."""
+    dtype = arguments.check_amounts(amounts, dtype)
     offset, white = arguments.offset_and_white(density)
     amounts = amounts.to(torch.promote_types(amounts.dtype, torch.float32))
     transmitted = _times(amounts, [-each for each in arguments.stain_matrix(stains)]).exp_()
-    return _stored((white * transmitted).sub_(offset), scaling, dtype)
+    return _stored((white * transmitted).sub_(offset), arguments.UNSCALED, dtype)
 
 
 def _operands(images: Tensor, shape: tuple[int, ...], **parameters: Numbers) -> list[Tensor]:

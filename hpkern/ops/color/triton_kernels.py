@@ -24,16 +24,17 @@ def log_affine(
     alpha: Tensor,
     beta: Tensor,
     matrix: Tensor | None,
+    bound: Tensor | None,
     space: tuple[float, ...],
     scaling: tuple[float, ...],
 ) -> bool:
-    return _launch_map(images, out, alpha, beta, matrix, space, scaling)
+    return _launch_map(images, out, alpha, beta, matrix, bound, space, scaling)
 
 
 def hsv(
     images: Tensor, out: Tensor, hue: Tensor, saturation: Tensor, scaling: tuple[float, ...]
 ) -> bool:
-    return _launch_map(images, out, hue, saturation, None, None, scaling)
+    return _launch_map(images, out, hue, saturation, None, None, None, scaling)
 
 
 def _launch_map(images: Tensor, out: Tensor, *parameters: object) -> bool:
@@ -90,7 +91,7 @@ def _plan(widest: int, *tensors: Tensor) -> tuple[int, bool, bool, list[tuple[in
 
 @triton.jit
 def _map_kernel(
-    images, out, source, target, first, second, matrix, space, scaling, pixels, width, tiles,
+    images, out, source, target, first, second, matrix, bound, space, scaling, pixels, width, tiles,
     GROUPS: tl.constexpr, P: tl.constexpr, INTERLEAVED: tl.constexpr, CROPPED: tl.constexpr,
 ):  # fmt: skip
     """`first` and `second` are alpha and beta or, without a `space`, hue and saturation."""
@@ -105,6 +106,10 @@ def _map_kernel(
         rows, bias = _coefficients(first, second, matrix, space, image)
         _, _, y = _log_affine(x, rows, bias, space[18])
         y = _saturate(y[0]), _saturate(y[1]), _saturate(y[2])
+    if bound is not None:
+        own = bound + 3 * image
+        reach = tl.minimum(_saturate(tl.load(own + 1) * (tl.load(own) - x[1])), tl.load(own + 2))
+        y = [tl.minimum(tl.maximum(y[c], x[c] - reach), x[c] + reach) for c in (0, 1, 2)]
     if out.dtype.element_ty != tl.uint8:
         y = [y[c] * scaling[c] + scaling[3 + c] for c in (0, 1, 2)]
     _store(out, target, image, pixel, pixels, y, P, INTERLEAVED)

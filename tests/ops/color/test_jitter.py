@@ -1,6 +1,7 @@
 """hed_jitter and hsv_jitter on every back end, against oracles that share no code with them."""
 
 import colorsys
+import math
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from hpkern import functional as HF
 from hpkern._runtime import backends
 from hpkern.check.case import error
 from hpkern.ops.color.operators import stain_space
+from tests.conftest import CPU_BACKENDS
 
 HED = [[0.65, 0.70, 0.29], [0.07, 0.99, 0.11], [0.27, 0.57, 0.78]]
 DENSITIES = {"tellez": (2, 1), "beer-lambert": (1 / 255, 256 / 255)}
@@ -88,6 +90,17 @@ def test_uint8_is_within_one_level_at_any_strength(density, device):
     assert ((exact[11] > 0) & (exact[11] < 255)).sum() > 300
     result = HF.hed_jitter(images.to(device), alpha, beta, density)
     assert (result.cpu() - exact).abs().max() < 0.6
+
+
+@pytest.mark.parametrize("backend", CPU_BACKENDS, indirect=True)
+def test_light_and_strong_jitter_are_equally_accurate(backend):
+    """Across the strength at which the CPU changes to shorter polynomials."""
+    strength = torch.linspace(0, 0.4, 400)[:, None]
+    gain, beta = strength * torch.empty(2, 400, 3).uniform_(-1, 1)
+    axis = torch.linspace(0, 1, 6)
+    images = torch.cartesian_prod(axis, axis, axis).T.expand(400, 3, -1)[:, :, None]
+    exact = published_formula(images, 1 + gain, beta)
+    assert (HF.hed_jitter(images, 1 + gain, beta) - exact).abs().max() < 2e-6
 
 
 @pytest.mark.slow
@@ -207,7 +220,7 @@ def test_the_kernel_takes_any_map_that_is_affine_in_log_space(backend, device):
     space = stain_space((1.0, 0.0, 0.0, 0.0, 1.0, 0.0, 0.0, 0.0, 1.0), offset, white)
     unscaled = (1.0, 1.0, 1.0, 0.0, 0.0, 0.0)
     backends.kernels(backend, "color").log_affine(
-        images, out, ones, 0 * ones, matrix, space, unscaled
+        images, out, ones, 0 * ones, matrix, None, space, unscaled
     )
     assert error(out, exact.clamp(0, 255)) < 0.501
 
@@ -219,6 +232,32 @@ def test_separate_and_combine_are_the_two_halves_of_the_jitter(density):
     assert torch.equal(HF.combine_stains(amounts, density, dtype=torch.uint8), images)
     jittered = HF.combine_stains(amounts * alpha[..., None, None] + beta[..., None, None], density)
     assert error(jittered, published_formula(images, alpha, beta, density)) < 2e-6
+
+
+@pytest.mark.parametrize("backend", CPU_BACKENDS, indirect=True)
+@pytest.mark.parametrize("density", DENSITIES)
+@pytest.mark.parametrize("dtype", [torch.uint8, *FLOATS])
+def test_the_kernels_that_separate_and_combine(backend, density, dtype):
+    batch = (levels(2, 3, 17, 19) / (1 if dtype == torch.uint8 else 255)).to(dtype)
+    for images in batch, batch[0].mT, batch.contiguous(memory_format=torch.channels_last):
+        exact = images.double() / (255 if dtype == torch.uint8 else 1)
+        amounts = HF.separate_stains(images, density)
+        assert (amounts.dtype, amounts.stride()) == (torch.float32, images.stride())
+        assert error(amounts, HF.separate_stains(exact, density)) < 2e-6
+        torch.testing.assert_close(HF.combine_stains(amounts, density, dtype=dtype), images)
+
+    odd = torch.tensor([math.nan, math.inf, -math.inf]).diag()[:, None]
+    odd = torch.cat([odd, torch.tensor([1e30, -500]).expand(3, 1, 2)], 2)
+    expected = hpkern.reference.combine_stains(odd, density)
+    torch.testing.assert_close(HF.combine_stains(odd, density), expected, equal_nan=True)
+    with pytest.raises(ValueError, match="divide"):
+        HF.separate_stains(batch.float() + 2)
+
+
+def test_separate_and_combine_have_gradients():
+    images = torch.empty(3, 4, 4).uniform_(0.1, 0.9).requires_grad_()
+    HF.combine_stains(HF.separate_stains(images)).sum().backward()
+    torch.testing.assert_close(images.grad, torch.ones(3, 4, 4))
 
 
 def test_pure_haematoxylin_is_in_the_first_channel():
