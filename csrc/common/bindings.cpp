@@ -43,6 +43,8 @@ void bind(pybind11::module_& module) {
   module.def("instruction_sets", &instruction_sets);
   module.def("advise_huge_pages", &advise_huge_pages);
 
+  bind_augment(module.def_submodule("augment"));
+
   bind_bpca(module.def_submodule("bpca"));
 
   bind_cam(module.def_submodule("cam"));

@@ -11,6 +11,7 @@ namespace hpkern {
 void bind(pybind11::module_& module);
 
 // One per operation, each in its own folder's bindings.cpp.
+void bind_augment(pybind11::module_ module);
 void bind_bpca(pybind11::module_ module);
 void bind_cam(pybind11::module_ module);
 void bind_color(pybind11::module_ module);

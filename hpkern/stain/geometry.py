@@ -4,16 +4,22 @@ A random quarter turn followed by random flips is one of the square's eight symm
 likely. So is a random transposition followed by random flips, which is what is drawn here.
 """
 
-import dataclasses
 import math
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from hpkern._runtime import backends
+from hpkern._runtime.eager import may_run_natively
+from hpkern._runtime.memory import with_huge_pages
+from hpkern.ops.color.arguments import KERNEL_DTYPES
+
 _KNOT_SPACING = 8  # pixels; with σ ≥ 9 the field's variance ripples by less than 1e-5
 _MARGIN = 40  # pixels of noise beyond each border, over 3.6σ
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+_OF_SIZE = {1: torch.uint8, 2: torch.float16, 4: torch.int32, 8: torch.int64}
 
 
 def uniform(count: int, low: float, high: float, device: torch.device) -> Tensor:
@@ -21,8 +27,7 @@ def uniform(count: int, low: float, high: float, device: torch.device) -> Tensor
     return torch.empty(count, 1, 1, 1, dtype=torch.float32, device=device).uniform_(low, high)
 
 
-@dataclasses.dataclass(frozen=True)
-class Symmetries:
+class Symmetries(NamedTuple):
     """
     Attributes:
         choices: (N, 3) booleans: flip the rows, flip the columns, then transpose.
@@ -44,11 +49,15 @@ class Symmetries:
         return cls(choices, (height, width))
 
     def move(self, source: Tensor, out: Tensor) -> None:
-        source, out = _signed(source), _signed(out)
-        if source.is_cpu or source.shape[2:] != self.size:
-            self.move_one_by_one(source, out)
+        if may_run_natively(source) and not source.is_complex():
+            if source.dtype not in KERNEL_DTYPES:  # only the size of a value matters
+                source, out = (x.view(_OF_SIZE[x.element_size()]) for x in (source, out))
+            choices = self.choices.cpu()  # a mask may have stayed behind its image
+            backends.kernels("cpu", "augment").turn(source, with_huge_pages(out), choices)
+        elif source.is_cpu or source.shape[2:] != self.size:
+            self.move_one_by_one(_signed(source), _signed(out))
         else:
-            self.move_together(source, out)
+            self.move_together(_signed(source), _signed(out))
 
     def move_one_by_one(self, source: Tensor, out: Tensor) -> None:
         for index, (rows, columns, transpose) in enumerate(self.choices.tolist()):
@@ -65,16 +74,35 @@ class Symmetries:
         out.copy_(torch.where(transpose, source.mT, source) if is_square else source)
 
 
-def elastic_field(strength: Tensor, sigma: Tensor, size: tuple[int, int]) -> Tensor:
+def warp(images: Tensor, symmetries: Symmetries, with_nearest: bool) -> tuple[Tensor, Any]:
+    """Turn, zoom and bend at random: new colours in [0, 1], and `nearest_pixels` or None."""
+    count, device, (choices, size) = images.shape[0], images.device, symmetries
+    strength, sigma = uniform(count, 80, 120, device), uniform(count, 9, 11, device)
+    knots = sigma.new_empty(count, 2, *(len(_knots(length)) for length in size)).normal_()
+    zoom = uniform(count, 0.8, 1.2, device)
+    if may_run_natively(images) and images.dtype in KERNEL_DTYPES:
+        colours = with_huge_pages(zoom.new_empty(count, 3, *size))
+        nearest = None
+        if with_nearest:
+            nearest = zoom.new_empty(count, 1, math.prod(size), dtype=torch.int64)
+        kernels = backends.kernels("cpu", "augment")
+        kernels.warp(images, colours, nearest, choices, zoom, knots, strength, sigma)
+        return colours, nearest
+    field = elastic_field(knots, strength, sigma, size)
+    grid = sampling_grid(choices, zoom, field, images.shape[2:])
+    colours = images.float().mul_(1 / 255) if images.dtype == torch.uint8 else images.clamp(0, 1)
+    return resample(colours, grid), nearest_pixels(grid, images.shape[2:]) if with_nearest else None
+
+
+def elastic_field(knots: Tensor, strength: Tensor, sigma: Tensor, size: tuple[int, int]) -> Tensor:
     """(N, 2, H, W) displacements in pixels, distributed as strength × Gaussian_σ(U(−1, 1)).
 
-    So smooth a field is normal and is fixed by its covariance. Noise at every eighth pixel gives
-    the same covariance, and is spread out by two small matrix products.
+    So smooth a field is normal and is fixed by its covariance. Standard normal noise at every
+    eighth pixel, the `knots`, gives the same covariance, and is spread out by two matrix products.
     """
     weights = _gaussian_weights(sigma, max(size))
     down, across = (weights[..., :length, : len(_knots(length))] for length in size)
-    noise = sigma.new_empty(len(sigma), 2, down.shape[-1], across.shape[-1]).normal_()
-    noise *= strength * _KNOT_SPACING / (math.sqrt(3) * 2 * math.pi * sigma**2)
+    noise = knots * (strength * _KNOT_SPACING / (math.sqrt(3) * 2 * math.pi * sigma**2))
     with torch.autocast(sigma.device.type, enabled=False):
         rows = (down @ noise).flatten(1, 2)
         return torch.bmm(rows, across[:, 0].mT).unflatten(1, (2, size[0]))

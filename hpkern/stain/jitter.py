@@ -57,7 +57,7 @@ class HEDJitter(ImageTransform):
         draws = _empty_draws(images, 2, 3).uniform_(-self.sigma, self.sigma)
         if self.cutoff is not None:
             level = _mean_level(images)
-            draws *= ((level >= self.cutoff[0]) & (level <= self.cutoff[1])).view(-1, 1)
+            draws *= (level.clamp(*self.cutoff) == level).view(-1, 1)
         gain, beta = draws.unbind()
         options = {"stains": self.stains, "mean": self.mean, "std": self.std}
         return hed_jitter(images, gain + 1, beta, self.density, dtype=self.dtype, **options), masks
@@ -116,12 +116,12 @@ def _empty_draws(images: Tensor, parameters: int, *shape: int) -> Tensor:
 
 
 def _mean_level(images: Tensor) -> Tensor:
-    """Each image's mean in [0, 1]. Summing converts its input, so it goes by strips of rows."""
+    """Each image's mean in [0, 1]. Summing converts narrow types, so they go by strips."""
+    if not (images.dtype == torch.uint8 or (images.is_cpu and images.element_size() < 4)):
+        return images.detach().mean((-3, -2, -1), dtype=torch.float32)
     height, width = images.shape[-2:]
-    converts = images.dtype == torch.uint8 or (images.is_cpu and images.element_size() < 4)
     budget = _VALUES_PER_SUM if images.is_cpu else 32 * _VALUES_PER_SUM
-    rows = budget * height // max(images.numel(), 1) if converts else height
-    strips = images.detach().split(max(rows, 1), dim=-2)
+    strips = images.detach().split(max(budget * height // max(images.numel(), 1), 1), dim=-2)
     total = images.new_zeros(images.shape[:-3], dtype=torch.float32)
     for strip in strips:  # a list of the sums would pin the freed copies in the heap
         total += strip.sum((-3, -2, -1), dtype=torch.float32)

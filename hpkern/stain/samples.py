@@ -42,16 +42,18 @@ class ImageTransform(nn.Module):
         return self._on_sample(inputs[0] if len(inputs) == 1 else inputs, self.transform)
 
     def _on_sample(self, sample: Any, transform: Transform) -> Any:
-        alone = _is_picture(sample)  # the common case skips the walk
-        leaves, structure = ([sample], None) if alone else pytree.tree_flatten(sample)
-        index = 0 if alone else _find_image(sample, leaves)
+        if _is_picture(sample):  # the common case skips the walk
+            images, restore = _open_image(sample)
+            return restore(transform(images, [])[0])
+        leaves, structure = pytree.tree_flatten(sample)
+        index = _find_image(sample, leaves)
         images, restore = _open_image(leaves[index])
         masks = _open_masks(leaves, index, images) if self.moves_pixels else {}
         images, moved = transform(images, [mask for mask, _ in masks.values()])
         leaves[index] = restore(images)
         for (position, (_, restore)), mask in zip(masks.items(), moved, strict=True):
             leaves[position] = restore(mask)
-        return leaves[0] if structure is None else pytree.tree_unflatten(leaves, structure)
+        return pytree.tree_unflatten(leaves, structure)
 
     def check_first_gpu_batch(self, images: Tensor) -> None:
         """Looking at the range of floats stalls a GPU, so it is done once."""
@@ -182,20 +184,22 @@ def _open(picture: Any, channels_last: bool) -> tuple[Tensor, Restore]:
             return result  # a PIL image cannot hold standardised colours
         if result.dtype == torch.bfloat16:
             raise TypeError("NumPy has no bfloat16; pass a tensor, or choose another dtype")
-        array = (result.movedim(-3, -1) if channels_last else result).numpy()
+        array = result.numpy()
+        if channels_last:  # NumPy moves an axis in a fraction of torch's time
+            array = array.swapaxes(-3, -2).swapaxes(-2, -1)
         return array if is_array else _pil_like(picture, array)
 
-    tensor = _from_numpy(np.asarray(picture))
-    return tensor.movedim(-1, -3) if channels_last else tensor, restore
+    tensor = _from_numpy(np.asarray(picture), channels_last)
+    return tensor, restore
 
 
-def _from_numpy(array: np.ndarray) -> Tensor:
+def _from_numpy(array: np.ndarray, channels_last: bool) -> Tensor:
     if min(array.strides) < 0 or not array.dtype.isnative:  # which tensors cannot hold
         array = array.astype(array.dtype.newbyteorder("="), order="C")
     elif not array.flags.writeable:  # it is only read, but torch would warn
         interface = array.__array_interface__ | {"data": (array.ctypes.data, False)}
         array = np.asarray(SimpleNamespace(__array_interface__=interface, owner=array))
-    return torch.from_numpy(array)
+    return torch.from_numpy(array.swapaxes(-1, -2).swapaxes(-2, -3) if channels_last else array)
 
 
 def _pil_like(original: Any, array: np.ndarray) -> Any:

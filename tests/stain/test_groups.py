@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from PIL import Image
 from scipy import ndimage
 
-from hpkern.stain import GROUPS, augmentation, geometry, groups
+import hpkern
+from hpkern.stain import GROUPS, augmentation, degradation, geometry
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -144,6 +145,14 @@ def test_masks_of_every_kind(name):
         transform(image, boxes)
 
 
+@pytest.mark.parametrize("name", ["basic", "hed-light"])
+def test_a_monai_tensor_gives_the_same_result(name):
+    MetaTensor = pytest.importorskip("monai.data").MetaTensor
+    image = torch.rand(3, 20, 20)
+    result = seeded(augmentation(name), MetaTensor(image))
+    assert type(result) is MetaTensor and torch.equal(result, seeded(augmentation(name), image))
+
+
 @given(count=st.integers(0, 3), height=st.integers(1, 9), width=st.integers(1, 9))
 def test_any_size(count, height, width):
     images, masks = torch.rand(count, 3, height, width), torch.ones(count, height, width).bool()
@@ -160,7 +169,8 @@ def test_which_steps_each_group_has(name, monkeypatch):
         torch.nn.functional, "grid_sample", lambda *a, **k: resamplings.append(1) or sample(*a, **k)
     )
     colour = torch.tensor([0.55, 0.35, 0.45]).view(3, 1, 1)
-    result = augmentation(name)(colour.expand(200, 3, 32, 32))
+    with hpkern.use_backend("reference"):
+        result = augmentation(name)(colour.expand(200, 3, 32, 32))
     red, green, blue = result.mean((2, 3)).T
     change_of_hue = (red + green - 2 * blue).std()  # brightness and contrast keep this at zero
     assert len(resamplings) == (name != "basic")
@@ -200,7 +210,7 @@ def test_the_grid_is_a_zoom_about_the_centre_of_the_turned_image():
 @pytest.mark.parametrize(("strength", "sigma"), [(80.0, 9.0), (120.0, 11.0)])
 def test_the_elastic_field_has_the_statistics_of_smoothed_uniform_noise(strength, sigma):
     field = geometry.elastic_field(
-        column(*[strength] * 1500), column(*[sigma] * 1500), (32, 40)
+        torch.randn(1500, 2, 14, 15), column(*[strength] * 1500), column(*[sigma] * 1500), (32, 40)
     ).numpy()
     noise = np.random.default_rng(0).uniform(-1, 1, (1200, 1200))
     exact = strength * ndimage.gaussian_filter(noise, sigma, mode="wrap")
@@ -215,8 +225,8 @@ def test_the_elastic_field_has_the_statistics_of_smoothed_uniform_noise(strength
 def test_blur_and_contrast_match_their_definitions():
     x, values = torch.rand(3, 3, 9, 11), (0.1, 0.6, 1.0)
     blurred, contrasted = (
-        groups.blur(x, column(*values)),
-        groups.change_contrast(x.clone(), 1.5 * column(*values)),
+        degradation.blur(x, column(*values)),
+        degradation.change_contrast(x.clone(), 1.5 * column(*values)),
     )
     for index, (image, value) in enumerate(zip(x.numpy(), values, strict=True)):
         expected = ndimage.gaussian_filter(image, value, mode="nearest", radius=3, axes=(1, 2))
@@ -234,6 +244,8 @@ def test_gradients_and_autocast():
     assert images.grad.isfinite().all() and images.grad.any()
     with torch.autocast("cpu", torch.bfloat16):
         assert torch.equal(seeded(augmentation("hed-light"), images), result)
+    with torch.no_grad():
+        assert (seeded(augmentation("hed-light"), images) - result).abs().max() < 2e-4
 
 
 def test_refuses():
