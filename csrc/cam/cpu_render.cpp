@@ -10,6 +10,8 @@ namespace {
 
 using simd::kLanes;
 
+constexpr int kLongestJoinedLine = 4096;
+
 // The bounds of one of `parts` parts of a map.
 template <class R>
 Bounds<R> search(const R* source, const Resize& resize, Rows<R>& rows, int64_t part,
@@ -29,6 +31,9 @@ Bounds<R> search(const R* source, const Resize& resize, Rows<R>& rows, int64_t p
     include(simd::load<kLanes<R>>(source + index));
   for (; index < end; ++index) include(Vector{} + source[index]);
 
+  const R least = -simd::largest(-source_low), most = simd::largest(source_high);
+  if (resize.same_size()) return {least, most, least, most};
+
   const int64_t per_slice = resize.y.candidates(), lines = resize.z.candidates() * per_slice;
   const int64_t first = lines * part / parts, last = lines * (part + 1) / parts;
   const R unit = resize.y.unit<R>();
@@ -46,8 +51,7 @@ Bounds<R> search(const R* source, const Resize& resize, Rows<R>& rows, int64_t p
       high = simd::max(values, high);
     }
   }
-  return {-simd::largest(-source_low), simd::largest(source_high), -simd::largest(-low),
-          simd::largest(high)};
+  return {least, most, -simd::largest(-low), simd::largest(high)};
 }
 
 // One line of a finished map.
@@ -71,7 +75,7 @@ void for_each_line(const Launch& launch, const Tensor& raw, const Tensor& partia
   const Columns<R> columns(resize.x);
   const auto source = [&](int64_t map) { return raw.as<R>() + map * resize.source_size(); };
   const int64_t maps = raw.size[0] * raw.size[1], chunks = partials.size[1];
-  const int64_t work = maps * resize.target_size();
+  const int64_t work = maps * (resize.source_size() + resize.target_size());
   const auto in_parallel = [&](int64_t count, auto body) {
     const int64_t tasks = std::min<int64_t>(launch.workers, count);
     parallel_for(launch, tasks, work, [&](int64_t task) {
@@ -205,7 +209,11 @@ class Painter {
 
 void render(const Launch& launch, const Tensor& raw, const Tensor& partials, const Tensor& maps,
             const Tensor& blank, bool relu, bool normalize) {
-  const Resize resize(raw, maps, relu);
+  Resize resize(raw, maps, relu);
+  // Short lines cost more than their values, and a map that is not resized may as well be one line.
+  if (const int size = resize.source_size(); resize.same_size() && size <= kLongestJoinedLine) {
+    resize.z = resize.y = {1, 1}, resize.x = {size, size};
+  }
   dispatch_real(raw.dtype, [&]<class R>() {
     const auto write = [width = resize.x.target, size = resize.target_size(), result = maps.as<R>(),
                         flags = blank.as<bool>()](const Line<R> line) HPKERN_INLINE_LAMBDA {

@@ -78,8 +78,12 @@ class Rows {
     const auto* cells = columns_.cells.data();
     const R* weights = columns_.weights.data();
     if (resize_.x.target < width) {
-      for (int x = 0; x < padded_width_; ++x) {
-        wide[x] = lerp(narrow[cells[x]], narrow[cells[x] + 1], weights[x]);
+      for (int x = 0, end = padded_width_; x < end; x += kLanes) {
+        Vector before, after;
+        for (int lane = 0; lane < kLanes; ++lane) {
+          before[lane] = narrow[cells[x + lane]], after[lane] = narrow[cells[x + lane] + 1];
+        }
+        simd::store(wide + x, lerp(before, after, simd::load<kLanes>(weights + x)));
       }
       return;
     }

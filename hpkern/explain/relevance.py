@@ -5,6 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hpkern._runtime import backends
+from hpkern._runtime.eager import may_run_natively
+from hpkern._runtime.memory import new_empty
+
 
 def _evidence(maps: Tensor) -> Tensor:
     relative = maps - maps[:, :1]  # equal maps then give zeros, which their rounded mean may not
@@ -47,9 +51,17 @@ def relevance_index(raw: Tensor, mode: str = "evidence", *, return_sums: bool = 
             f"got {tuple(raw.shape)}"
         )
     maps = raw.flatten(2).to(torch.promote_types(raw.dtype, torch.float32))
+    shares = _shares(maps, mode)
+    return (shares, maps.sum(2)) if return_sums else shares
+
+
+def _shares(maps: Tensor, mode: str) -> Tensor:
+    if mode == "evidence" and maps.dtype == torch.float32 and may_run_natively(maps):
+        shares = new_empty(maps, maps.shape[:2])
+        backends.kernels("cpu", "cam").evidence(maps.contiguous(), shares)
+        return shares
     amounts = _MODES[mode](maps)
     total = amounts.sum(1, keepdim=True)
     shares = (amounts / total).masked_fill(total == 0, 1 / maps.shape[1])
     finite = maps.amin((1, 2)).isfinite() & maps.amax((1, 2)).isfinite()
-    shares = shares.where(finite[:, None], torch.nan)
-    return (shares, maps.sum(2)) if return_sums else shares
+    return shares.where(finite[:, None], torch.nan)

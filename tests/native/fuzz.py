@@ -98,6 +98,27 @@ def colours(poisoned):
     return lambda *inputs: function(*inputs, **options), inputs, (function.__name__, options), True
 
 
+def cpu_only(poisoned):
+    """The kernels that stand in for steps of PyTorch."""
+    dtype, seed = random.choice([torch.uint8] * 2 + [*FLOATS]), random.randrange(1000)
+    size = random.choice([sizes(2, 5000)] * 4 + [(131, 9), (3, 530)])
+    values = torch.rand(random.randrange(4), 3, *size, dtype=torch.float64)
+    images = tensor(values * 255 if dtype == torch.uint8 else values, dtype, poisoned)
+    masks = laid_out(values[:, : random.randint(1, 3)].to(random.choice([torch.int16, *FLOATS])))
+    single, group = len(images) and random.random() < 0.5, random.choice(hpkern.stain.GROUPS)
+
+    def augment(images):
+        torch.manual_seed(seed)
+        sample = {"image": images[0], "m": masks[0]} if single else {"image": images, "m": masks}
+        return hpkern.stain.augmentation(group)(sample)["image"]
+
+    def separate_and_combine(images):
+        return HF.combine_stains(laid_out(HF.separate_stains(images)), dtype=dtype)
+
+    function = random.choice([augment, augment, separate_and_combine, hpkern.relevance_index])
+    return function, [images], (function.__name__, group), True
+
+
 def maps(poisoned):
     dims, count, classes = random.choice([2, 3]), random.randrange(4), random.choice([1, 2, 9])
     channels, *source = sizes(1 + dims, 10_000)
@@ -124,7 +145,7 @@ def run(backend, seeds):
         torch.manual_seed(seed)
         torch.set_num_threads(random.choice([1, 3]))
         poisoned = random.random() < 0.3
-        draw = random.choice([pooling, pooling, colours, maps])
+        draw = random.choice([pooling, pooling, colours, maps, cpu_only])
         function, inputs, options, comparable = draw(poisoned)
         print(
             seed,
@@ -134,7 +155,9 @@ def run(backend, seeds):
             flush=True,
         )
         case, state, results = Case("fuzz", list, function, 0), random.getstate(), []
-        name = "auto" if inputs[0].dtype == torch.float64 and draw is colours else backend
+        name = (
+            "auto" if inputs[0].dtype == torch.float64 and draw in (colours, cpu_only) else backend
+        )
         for each in [name, "reference"] if comparable and not poisoned else [name]:
             random.setstate(state)
             try:
