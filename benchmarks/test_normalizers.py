@@ -1,17 +1,20 @@
-"""The stain normalisers beside torchstain.
+"""The stain normalisers beside torchstain, and the network beside a plain U-Net.
 
 `python -m benchmarks.test_normalizers [THREADS [PART OF A NAME]]` prints the tables of
 docs/benchmarks.md.
 """
 
+import functools
 import sys
 
 import torch
+from torch.nn import functional as F
 from torchstain.base.normalizers import MacenkoNormalizer, ReinhardNormalizer
 
 from hpkern.bench import normalizers, report
-from hpkern.bench.harness import Contender
-from hpkern.stain import LUT, Macenko, Reinhard
+from hpkern.bench.harness import Comparison, Contender, require_close
+from hpkern.stain import LUT, Macenko, Network, Reinhard
+from hpkern.stain.unet import pad
 
 JOBS = [
     ((64, 224, 224), "planar"),
@@ -31,6 +34,42 @@ def torchstain(kind, **options):
     )
 
 
+def plain_unet(unet, images):
+    """The same weights, applied as U-Nets are usually written, to the whole batch."""
+    x, skips = (images / 127.5 - 1).contiguous(memory_format=torch.channels_last), []
+    for down in unet.down:
+        skips.append(x)
+        x = down(pad(x))
+    for up, after, weight in zip(unet.up, unet.after, joined_weights(unet), strict=True):
+        x = torch.cat([F.interpolate(x, scale_factor=2), skips.pop()], 1)
+        x = after(F.conv2d(pad(x), weight, up.skip.bias))
+    return x.add_(1).mul_(127.5).round_().byte()
+
+
+@functools.cache
+def joined_weights(unet):
+    return [torch.cat([up.coarse.weight, up.skip.weight], 1) for up in unet.up]
+
+
+def network(shape, device):
+    fitted = functools.cache(lambda: Network(steps=2).fit(normalizers.template().to(device)))
+
+    def check(images):
+        corner = images[:1, :, :224, :224]
+        is_tissue = (corner[:, 1:2] <= 205).expand_as(corner)
+        require_close(fitted()(corner)[is_tissue], plain_unet(fitted().unet, corner)[is_tissue], 1)
+
+    return Comparison(
+        f"Network, {'×'.join(map(str, shape))} uint8",
+        lambda: [normalizers.tissue(shape).to(device)],
+        check,
+        [
+            Contender("hpkern", lambda images: fitted()(images)),
+            Contender("plain U-Net", lambda images: plain_unet(fitted().unet, images)),
+        ],
+    )
+
+
 def comparisons(device):
     peers = {
         Macenko: [torchstain(MacenkoNormalizer, stains=False)],
@@ -40,6 +79,8 @@ def comparisons(device):
     for kind, others in peers.items():
         for shape, layout in JOBS:
             yield normalizers.comparison(kind, shape, layout, device, others * (device == "cpu"))
+    for shape in (64, 224, 224), (1, 224, 224), (1, 2048, 2048):
+        yield network(shape, device)
 
 
 def test_normalizers(comparison, contender, time_contender):

@@ -55,7 +55,9 @@ class Network(Normalizer):
 
     def normalize(self, images: Tensor) -> Tensor:
         assert self.unet is not None
-        self.unet.to(images.device, torch.float32).eval()
+        weight = next(self.unet.parameters())
+        if self.unet.training or (weight.device, weight.dtype) != (images.device, torch.float32):
+            self.unet.to(images.device, torch.float32).eval()  # a tenth of a small tile's time
         out = with_huge_pages(torch.empty_like(images))
         height, width = images.shape[2:]
         # A CPU gains little from a batch, whose size would change the convolutions' rounding.

@@ -166,7 +166,7 @@ class MatchingNormalizer(Normalizer):
 
     def find_blank(self, images: Tensor) -> np.ndarray:
         # A slide's map needs no tissue to measure, and a sliver left out would show as a seam.
-        return pixels.find_blank(images) if self.source is None else pixels.find_blank(images, 0)
+        return pixels.find_blank(images) if self.source is None else pixels.find_bare(images)
 
     def normalize(self, images: Tensor) -> Tensor:
         assert self.template is not None

@@ -18,21 +18,22 @@ TISSUE_LEVEL = 240 * math.exp(-0.15) - 1
 GLASS_LEVEL = 230
 FEWEST_PIXELS = 16
 
-_LEAST_TISSUE_SHARE = 0.01
+_LEAST_SHARE = 0.01
+# Grey glass in a dim scan: the range of its green, and the most by which red or blue exceed that.
+_DIM_GLASS = (160, GLASS_LEVEL - 1, 10)
 _GLANCE_STEP = 16
-_REACH_PER_LEVEL = 4  # of green below glass
 _CPU_BLOCK_PIXELS = 1 << 17  # so that temporaries stay in the cache; tuned on Zen 5
 _GPU_BLOCK_PIXELS = 1 << 22  # not tuned
 
 
-def find_blank(images: Tensor, share: float = _LEAST_TISSUE_SHARE) -> np.ndarray:
-    """Which images have less than that share of tissue, or only a few pixels of it."""
-    pixels = images.shape[2] * images.shape[3]
-    least = max(share * pixels, min(FEWEST_PIXELS, pixels), 1)
-    blank = _count_tissue(images[:, :, ::_GLANCE_STEP]) < least  # which settles most tiles
-    for index in np.flatnonzero(blank):
-        blank[index] = _count_tissue(images[index : index + 1])[0] < least
-    return blank
+def find_blank(images: Tensor) -> np.ndarray:
+    """Which images have hardly any tissue, or hardly anything but the glass of a dim scan."""
+    return _lacks(images, _is_dark, _LEAST_SHARE) | _lacks(images, _is_not_dim_glass, _LEAST_SHARE)
+
+
+def find_bare(images: Tensor) -> np.ndarray:
+    """Which images have only a few pixels of tissue, or none."""
+    return _lacks(images, _is_dark, 0)
 
 
 def no_tissue(role: str) -> ValueError:
@@ -42,13 +43,36 @@ def no_tissue(role: str) -> ValueError:
     )
 
 
-def _count_tissue(images: Tensor) -> np.ndarray:
-    limit = int(TISSUE_LEVEL) if images.dtype == torch.uint8 else TISSUE_LEVEL / 255
+def _lacks(images: Tensor, test: Callable[[Tensor], Tensor], share: float) -> np.ndarray:
+    """In which images less than that share of the pixels, or only a few, pass the test."""
+    pixels = images.shape[2] * images.shape[3]
+    least = max(share * pixels, min(FEWEST_PIXELS, pixels), 1)
+    lacks = _count(images[:, :, ::_GLANCE_STEP], test) < least  # which settles most tiles
+    for index in np.flatnonzero(lacks):
+        lacks[index] = _count(images[index : index + 1], test)[0] < least
+    return lacks
+
+
+def _count(images: Tensor, test: Callable[[Tensor], Tensor]) -> np.ndarray:
     counts = np.zeros(len(images), np.int64)
     for group, *region in blocks(images):
-        is_tissue = images[group, *region][:, 1] <= limit
-        counts[group] += is_tissue.sum((1, 2), dtype=torch.int32).cpu().numpy()
+        counts[group] += test(images[group, *region]).sum((1, 2), dtype=torch.int32).cpu().numpy()
     return counts
+
+
+def _as_stored(level: float, images: Tensor) -> float:
+    return int(level) if images.dtype == torch.uint8 else level / 255
+
+
+def _is_dark(images: Tensor) -> Tensor:
+    return images[:, 1] <= _as_stored(TISSUE_LEVEL, images)
+
+
+def _is_not_dim_glass(images: Tensor) -> Tensor:
+    red, green, blue = images.unbind(1)
+    darkest, palest, tint = (_as_stored(each, images) for each in _DIM_GLASS)
+    within = green.clamp(darkest, palest)
+    return (within != green) | (torch.maximum(red, blue) > within + tint)
 
 
 def is_tissue(levels: Tensor) -> Tensor:
@@ -60,37 +84,6 @@ def spare_glass(levels: Tensor, changed: Tensor) -> Tensor:
     """Fade a change out between the palest tissue and glass, in place."""
     weight = (GLASS_LEVEL - levels[:, 1:2]).div_(GLASS_LEVEL - TISSUE_LEVEL).clamp_(0, 1)
     return torch.addcmul(levels, changed.clamp_(0, 255).sub_(levels), weight, out=changed)
-
-
-def restore_glass(images: Tensor, result: Tensor) -> None:
-    """Bound each pixel's change, in place, by a reach that shrinks to nothing at glass.
-
-    Unlike `spare_glass` it needs no floats, and so keeps up with the colour kernel.
-    """
-    white, glass, darkest = (
-        level if images.dtype == torch.uint8 else level / 255
-        for level in (255, GLASS_LEVEL, GLASS_LEVEL - 255 // _REACH_PER_LEVEL)
-    )
-    for block in blocks(images):
-        before = images[block]
-        reach = (glass - _green(before).clamp(darkest, glass)).mul_(_REACH_PER_LEVEL)
-        # before ∓ reach, in an order that cannot overflow a byte
-        lowest = torch.maximum(before, reach).sub_(reach)
-        result[block].clamp_(lowest, torch.minimum(before, white - reach).add_(reach))
-
-
-def _green(images: Tensor) -> Tensor:
-    """Against interleaved pixels a CPU broadcasts slowly, so there it fills all three channels."""
-    if not (images.is_cpu and images.stride(1) == 1):
-        return images[:, 1:2]
-    count, _, height, width = images.shape
-    rows = images.movedim(1, -1).reshape(-1, 3 * width)
-    alone = rows.new_empty(rows.numel() + 2)  # green, with zeros on both sides of each
-    alone[0] = alone[-1] = 0
-    mask = rows.new_tensor([0, 1, 0]).expand(width, 3).flatten()
-    torch.mul(rows, mask, out=alone[1:-1].view_as(rows))
-    filled = (alone[:-2] + alone[1:-1]).add_(alone[2:])
-    return filled.view(count, height, width, 3).movedim(-1, 1)
 
 
 def blocks(images: Tensor) -> Iterator[tuple[slice, slice, slice, slice]]:

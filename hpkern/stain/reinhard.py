@@ -103,14 +103,20 @@ def _from_roots(roots: Tensor) -> Tensor:
 
 
 def _power(x: Tensor, exponent: float, knee: float, slope: float) -> Tensor:
-    """Overwrites x. On a CPU, `where` and a fractional `pow` would each take several times this."""
+    """Overwrites x. On a CPU, `where` would take several times as long."""
+    if x.is_cpu and x.amin() >= knee:  # as in most blocks of most images
+        return _raise(x, exponent)
     above = x.clamp(min=knee)
     below = x.sub_(above)
+    return _raise(above, exponent).add_(below, alpha=slope)
+
+
+def _raise(x: Tensor, exponent: float) -> Tensor:
+    """In place. On a CPU, a fractional `pow` would take several times as long."""
     if exponent == 3:
-        above.pow_(3)
-    else:
-        library, view = pixels.math_for(above)
-        library.log(view, out=view)
-        view *= exponent
-        library.exp(view, out=view)
-    return above.add_(below, alpha=slope)
+        return x.pow_(3)
+    library, view = pixels.math_for(x)
+    library.log(view, out=view)
+    view *= exponent
+    library.exp(view, out=view)
+    return x

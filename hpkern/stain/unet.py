@@ -40,11 +40,10 @@ class UNet(nn.Module):
         self.to(memory_format=torch.channels_last)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = x.contiguous(memory_format=torch.channels_last)
         skips = []
         for down in self.down:
-            skips.append(x)
-            x = down(x)
+            skips.append(pad(x).contiguous(memory_format=torch.channels_last))
+            x = down(skips[-1])
         for up, after in zip(self.up, self.after, strict=True):
             x = after(up(x, skips.pop()))
         return x
@@ -63,14 +62,21 @@ class UpConvolution(nn.Module):
         self.skip = _convolution(fine, fine, bias=bias)
 
     def forward(self, x: Tensor, skip: Tensor) -> Tensor:
-        sums = F.avg_pool2d(F.pad(self.coarse.weight, [1] * 4), 2, stride=1, divisor_override=1)
-        x = F.pad(x, [1] * 4, mode="replicate")
-        x = F.conv_transpose2d(x, sums.flip(2, 3).transpose(0, 1), stride=2, padding=3)
-        return self.skip(skip).add_(x[..., : skip.shape[2], : skip.shape[3]])
+        """`skip` is padded already."""
+        weight = self.coarse.weight.transpose(0, 1).contiguous(memory_format=torch.channels_last)
+        sums = F.avg_pool2d(weight, 2, stride=1, padding=1, divisor_override=1)
+        x = F.conv_transpose2d(pad(x), sums.flip(2, 3), stride=2, padding=3)
+        fine = self.skip(skip)
+        return fine.add_(x[..., : fine.shape[2], : fine.shape[3]])
+
+
+def pad(x: Tensor) -> Tensor:
+    return F.pad(x, [1] * 4, mode="replicate")
 
 
 def _convolution(inputs: int, outputs: int, stride: int = 1, bias: bool = False) -> nn.Conv2d:
-    return nn.Conv2d(inputs, outputs, 3, stride, padding=1, padding_mode="replicate", bias=bias)
+    """For a padded input."""
+    return nn.Conv2d(inputs, outputs, 3, stride, bias=bias)
 
 
 def _activation(channels: int) -> list[nn.Module]:

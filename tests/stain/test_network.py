@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 from hpkern.data.images import read_image
 from hpkern.stain import Network, Normalizer, network, restoration
-from hpkern.stain.unet import REACH, STRIDE, UNet, UpConvolution
+from hpkern.stain.unet import REACH, STRIDE, UNet, UpConvolution, pad
 
 PINK, PURPLE = torch.tensor([[220.0, 130, 180], [90, 50, 140]]).view(2, 3, 1, 1)
 
@@ -34,7 +34,8 @@ def test_the_folded_kernel_is_upsampling_and_a_convolution(height, width):
     skip = torch.randn(2, 2, height, width).double()
     coarse = torch.randn(2, 4, (height + 1) // 2, (width + 1) // 2).double()
     doubled = F.interpolate(coarse, scale_factor=2)[..., :height, :width]
-    torch.testing.assert_close(layer(coarse, skip), layer.coarse(doubled) + layer.skip(skip))
+    expected = layer.coarse(pad(doubled)) + layer.skip(pad(skip))
+    torch.testing.assert_close(layer(coarse, pad(skip)), expected)
 
 
 def test_the_stated_reach_holds():

@@ -59,6 +59,15 @@ def test_blank_tiles_come_back_unchanged_and_flagged(either_way):
     assert result.data_ptr() != white.data_ptr()
 
 
+@pytest.mark.parametrize("level", [170, 200, 208])
+def test_the_glass_of_a_dim_scan_is_blank_but_faint_tissue_is_not(normalizer, level):
+    dim, faint = glass(3, 40, 40) - (243 - level), tissue((1, 40, 40), strengths=(0.3, 0.3))[0]
+    batch = torch.stack([dim, faint, (faint * (level / 243)).byte()])
+    for images in batch, batch / 255:
+        result, blank = normalizer(images, return_blank=True)
+        assert blank.tolist() == [True, False, False] and torch.equal(result[0], images[0])
+
+
 @matching
 @pytest.mark.parametrize(
     ("rows", "strength", "per_slide"), [(32, 1, False), (4, 0.25, False), (4, 1, True)]
@@ -239,9 +248,9 @@ def test_fit_takes_images_in_any_packaging(kind):
 
 
 def test_a_long_stream_is_pooled_evenly_in_bounded_memory():
-    tiles = (torch.full((1, 3, 16, 16), index, dtype=torch.uint8) for index in range(200))
-    levels = pixels.pool(tiles, 1000)
-    assert 1000 <= levels.shape[2] <= 4000 and abs(levels.mean() - 99.5) < 5
+    tiles = (torch.tensor([255, green, 255]).byte().view(1, 3, 1, 1) for green in range(200))
+    levels = pixels.pool((each.expand(1, 3, 16, 16) for each in tiles), 1000)
+    assert 1000 <= levels.shape[2] <= 4000 and abs(levels[:, 1].mean() - 99.5) < 5
 
 
 @given(height=st.integers(1, 10**5), width=st.integers(1, 10**5), most=st.integers(100, 10**5))
