@@ -28,22 +28,18 @@ def load_images(
     size: int,
     classes: int | None = None,
     image_level: bool = False,
-    labelled: bool = True,
 ) -> "ImageSet":
     """Find, check and resize every image of `data`; see `find_records` for the layouts.
 
     `classes` chooses between the labels and the subtypes by their number. `image_level` ignores
-    groups, which are otherwise required. Unless `labelled`, all images are of one class, "".
+    groups, which are otherwise required.
     """
     records, notes = find_records(data)
     if len(records) > MOST_IMAGES:
         raise ValueError(f"a set holds {MOST_IMAGES:,} images at most; {data} has {len(records):,}")
-    if not labelled:
-        records = [replace(record, label=None) for record in records]
-    else:
-        if _wants_subtypes(records, classes, data):
-            records = _labelled_by_subtype(records, notes)
-        check_labels(records, data)
+    if _wants_subtypes(records, classes, data):
+        records = _labelled_by_subtype(records, notes)
+    check_labels(records, data)
     if not image_level and (ungrouped := [each.name for each in records if not each.group]):
         which = "the images" if len(ungrouped) == len(records) else some_of(ungrouped)
         raise ValueError(

@@ -194,7 +194,7 @@ def _flags(scores: Scores) -> list[str]:
     if len(per_class) < 2:
         flags.append("The AUC is undefined, since the test images are all of one class.")
     if 1 < scores["groups"] < _ENOUGH_GROUPS:
-        flags.append(f"Intervals from only {scores['units']} tend to be too narrow.")
+        flags.append(f"Intervals from only {scores['units']} are rough, and may be too narrow.")
     defined = [each for each in scores["overall"].values() if not math.isnan(each["value"])]
     if any(math.isnan(each["low"]) for each in defined):
         flags.append(f"Some scores have no interval: they hang on too few of {scores['units']}.")

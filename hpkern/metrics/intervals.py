@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import stats
 
-_TAILS = (0.025, 0.975)
+_TAIL = 0.025
 _WEIGHTS_AT_ONCE = 1 << 20
 _LEAST_DEFINED = 0.8  # any one group is missing from a quarter of the resamples or more
 
@@ -29,11 +29,15 @@ class PairedTest(TypedDict):
     p: float
 
 
-def t_interval(values: ArrayLike) -> Estimate:
-    """The mean of repeated runs, ± t · sd / √n. One run has no interval."""
+def t_interval(values: ArrayLike, test_to_train: float = 0) -> Estimate:
+    """The mean of repeated runs, ± t · sd / √n. One run has no interval.
+
+    For runs on random splits of one data set, `test_to_train` is as in `paired_test`.
+    """
     runs = _vector(values, "values")
-    mean = float(runs.mean())
-    reach = stats.t.ppf(_TAILS[1], len(runs) - 1) * stats.sem(runs) if len(runs) > 1 else math.nan
+    mean, reach = float(runs.mean()), math.nan
+    if len(runs) > 1:
+        reach = stats.t.isf(_TAIL, len(runs) - 1) * _standard_error(runs, test_to_train)
     return Estimate(value=mean, low=float(mean - reach), high=float(mean + reach))
 
 
@@ -42,14 +46,19 @@ def bootstrap(
     groups: ArrayLike,
     resamples: int = 2000,
     seed: int = 0,
+    inflation: float = 1,
 ) -> dict[str, Estimate]:
     """Percentile intervals from drawing whole groups, such as patients, with replacement.
+
+    Plain percentiles are too close together for few groups, so they are moved outwards to where a
+    t interval would reach (the expanded percentile interval of Hesterberg 2015).
 
     Args:
         statistics: Takes (B, N) weights, how often each of B resamples holds each case, and gives
             each statistic's B values by name. Resamples in which one is NaN are left out of its
             interval. If over a fifth are, as when it hangs on a single group, it gets none.
         groups: Each case's group. One group alone gives no interval.
+        inflation: How many times the variance is that of independent groups.
     """
     names, member_of = np.unique(np.asarray(groups), return_inverse=True)
     if member_of.ndim != 1 or not len(names):
@@ -61,35 +70,49 @@ def bootstrap(
         statistics(random.multinomial(len(names), chances, size)[:, member_of].astype(float))
         for size in sizes * (len(names) > 1)
     ]
-    estimates = {}
+    estimates, tail = {}, _expanded_tail(max(len(names), 2), inflation)
     for name, value in statistics(np.ones((1, len(member_of)))).items():
         values = np.concatenate([[], *(draw[name] for draw in draws)])
         values = values[~np.isnan(values)]
         enough = len(values) > _LEAST_DEFINED * resamples
-        low, high = np.quantile(values, _TAILS) if enough else (math.nan, math.nan)
+        low, high = np.quantile(values, [tail, 1 - tail]) if enough else (math.nan, math.nan)
         estimates[name] = Estimate(value=float(value[0]), low=float(low), high=float(high))
     return estimates
 
 
 def bootstrap_mean(
-    values: ArrayLike, groups: ArrayLike | None = None, resamples: int = 2000, seed: int = 0
+    values: ArrayLike,
+    groups: ArrayLike | None = None,
+    resamples: int = 2000,
+    seed: int = 0,
+    inflation: float = 1,
 ) -> Estimate:
     """The mean over cases, with the interval of `bootstrap`. By default each case is a group."""
     cases = _vector(values, "values")
     groups = np.arange(len(cases)) if groups is None else np.asarray(groups)
     if groups.shape != cases.shape:
         raise ValueError(f"expected {len(cases)} groups, one a value, got shape {groups.shape}")
-    means = bootstrap(lambda w: {"mean": w @ cases / w.sum(1)}, groups, resamples, seed)
+    means = bootstrap(lambda w: {"mean": w @ cases / w.sum(1)}, groups, resamples, seed, inflation)
     return means["mean"]
 
 
-def bootstrap_over_runs(scores: ArrayLike, groups: ArrayLike) -> Estimate:
-    """`bootstrap_mean` of (runs, cases) scores averaged over the runs. NaN scores are skipped."""
+def bootstrap_over_runs(
+    scores: ArrayLike, groups: ArrayLike, partners: ArrayLike | None = None
+) -> Estimate:
+    """`bootstrap_mean` of (runs, cases) scores averaged over the runs. NaN scores are skipped.
+
+    If each case is a pair, `partners` has the group of its other member. Pairs that share a member
+    tend to score alike, which widens the interval.
+    """
     values = np.asarray(scores, dtype=float)
     scored = ~np.isnan(values).all(0)
     if not scored.any():
         return Estimate(value=math.nan, low=math.nan, high=math.nan)
-    return bootstrap_mean(np.nanmean(values[:, scored], 0), np.asarray(groups)[scored])
+    means, groups = np.nanmean(values[:, scored], 0), np.asarray(groups)[scored]
+    if partners is None:
+        return bootstrap_mean(means, groups)
+    inflation = _pair_inflation(means, groups, np.asarray(partners)[scored])
+    return bootstrap_mean(means, groups, inflation=inflation)
 
 
 def paired_test(first: ArrayLike, second: ArrayLike, test_to_train: float = 0) -> PairedTest:
@@ -107,7 +130,7 @@ def paired_test(first: ArrayLike, second: ArrayLike, test_to_train: float = 0) -
     rounding = 4 * np.finfo(float).eps * np.abs([first, second]).max()
     if not np.ptp(differences) > rounding:
         return PairedTest(difference=mean, t=math.nan, p=math.nan)
-    t = mean / math.sqrt((1 / count + test_to_train) * differences.var(ddof=1))
+    t = mean / _standard_error(differences, test_to_train)
     return PairedTest(difference=mean, t=t, p=float(2 * stats.t.sf(abs(t), count - 1)))
 
 
@@ -118,6 +141,25 @@ def holm(p_values: ArrayLike) -> list[float]:
     adjusted = np.empty_like(p)
     adjusted[order] = np.maximum.accumulate(p[order] * np.arange(len(p), 0, -1))
     return adjusted.clip(max=1).tolist()
+
+
+def _standard_error(runs: np.ndarray, test_to_train: float) -> float:
+    return math.sqrt((1 / len(runs) + test_to_train) * runs.var(ddof=1))
+
+
+def _expanded_tail(groups: int, inflation: float) -> float:
+    reach = stats.t.isf(_TAIL, groups - 1) * math.sqrt(inflation * groups / (groups - 1))
+    return float(stats.norm.sf(reach))
+
+
+def _pair_inflation(values: np.ndarray, groups: np.ndarray, partners: np.ndarray) -> float:
+    """The variance where any shared member ties two cases, over that where only a group does."""
+    alike = groups[:, None] == groups
+    crossed = groups[:, None] == partners
+    tied = alike | crossed | crossed.T | (partners[:, None] == partners)
+    errors = values - values.mean()
+    within = errors @ alike @ errors
+    return max(1, errors @ tied @ errors / within) if within > 0 else 1
 
 
 def _vector(values: ArrayLike, name: str) -> np.ndarray:

@@ -23,7 +23,8 @@ def unet(classes: int, width: int, norm: str, pool: str) -> nn.Module:
         for level in (network.down_1, network.down_2, network.down_3, network.down_4):
             level.max_pooling = nn.AvgPool3d(2)
     elif pool != "max":
-        swap_pooling(network, track_running_stats=pool == "bpca-running")
+        running = pool == "bpca-running"
+        swap_pooling(network, track_running_stats=running, sync=running)
     return network.to(memory_format=torch.channels_last_3d)
 
 

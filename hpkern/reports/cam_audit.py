@@ -103,6 +103,9 @@ def _gallery(results: Data, folder: Path) -> list[Section]:
 
 def _relevance(results: Data) -> Section:
     relevance = results["relevance"]
+    spread = f"95% intervals from a bootstrap over {results['network']['units']}"
+    if results["data"]["protocol"] == "paper":
+        spread = "the paper's mean ± 1.96 sd / √N, which takes the images for independent"
     parts = [("All", relevance["all"]), *relevance.get("by_true_class", {}).items()]
     rows = [
         [true, name, each["images"], interval(each), each["sd"]]
@@ -123,8 +126,7 @@ def _relevance(results: Data) -> Section:
             Table(
                 ["True class", "Index of", "Images", "Mean", "Deviation"],
                 rows,
-                f"The {relevance['mode']} index, with mean ± 1.96 sd / √N. "
-                "That interval takes the images for independent.",
+                f"The {relevance['mode']} index, with {spread}.",
             ),
             _verdicts(results, modes, "Agrees with network"),
             "evidence is the share of what separates the classes, and area the share of the image "

@@ -47,7 +47,8 @@ def _summary(results: dict[str, Any]) -> Section:
     if has_labels:
         caption = (
             "Dice is the mean over labels, pairs and seeds, and the gain is on no registration. "
-            f"The 95% intervals resample the fixed images' subjects. {caption}"
+            "The 95% intervals resample the fixed images' subjects, and allow for pairs that "
+            f"share a subject. {caption}"
         )
     notes = [results["note"], _protocol(results)]
     if results["scored_part"] == "train":

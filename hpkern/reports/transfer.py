@@ -28,7 +28,10 @@ def sections(results: dict[str, Any], folder: Path) -> list[Section]:
 
 def _summary(results: Data) -> list[Block]:
     arms, count = results["arms"], len(results["splits"])
-    basis = f"Means over {count} splits, with 95% t intervals." if count > 1 else "One split."
+    widened = " that allow for their overlap" * (results["data"]["protocol"] == "honest")
+    basis = (
+        f"Means over {count} splits, with 95% t intervals{widened}." if count > 1 else "One split."
+    )
     baseline = arms[results["featured"]]["mean"]["majority_baseline"]["value"]
     positive = blocks.positive_note(_positive(arms))
     caption = f"{basis} Always answering the largest class scores {baseline:.3f}. {positive}"

@@ -7,7 +7,7 @@ import torch
 from PIL import Image
 
 from hpkern.data.image_layouts import find_records
-from hpkern.data.image_sets import load_images
+from hpkern.data.image_sets import ImageSet, load_images
 from hpkern.data.images import read_image, read_mask, resize_image
 
 TWO_CLASSES = [f"{label}/{label}{number}.png" for label in "ab" for number in range(4)]
@@ -158,11 +158,11 @@ def test_kather_as_it_is_published(tmp_path):
 
 def test_images_and_masks_without_labels(tmp_path):
     draw(tmp_path, "images/TCGA-18-5592-01Z.png", "masks/TCGA-18-5592-01Z_mask.bmp")
-    (record,) = load_images(tmp_path, 8, labelled=False).records
+    (record,) = find_records(tmp_path).records
     assert (record.group, record.site, record.mask.suffix) == ("TCGA-18-5592", "18", ".bmp")
     Image.new("L", (5, 7)).save(record.mask)
     with pytest.raises(ValueError, match=r"_mask\.bmp is 5×7, but its image is 16×12"):
-        load_images(tmp_path, 8, labelled=False)
+        ImageSet([record], 8, image_level=False)
 
 
 @pytest.mark.parametrize(

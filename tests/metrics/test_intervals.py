@@ -6,7 +6,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from hpkern.metrics.intervals import bootstrap, bootstrap_mean, holm, paired_test, t_interval
+from hpkern.metrics.intervals import (
+    bootstrap,
+    bootstrap_mean,
+    bootstrap_over_runs,
+    holm,
+    paired_test,
+    t_interval,
+)
 
 FIRST, SECOND = [0.91, 0.95, 0.88, 0.97, 0.93], [0.85, 0.93, 0.89, 0.90, 0.86]
 
@@ -27,8 +34,31 @@ def test_one_run_or_one_group_has_no_interval():
 def test_the_bootstrap_agrees_with_scipys():
     values = np.random.default_rng(0).exponential(size=60)
     ours = bootstrap_mean(values, resamples=20_000)
-    theirs = stats.bootstrap([values], np.mean, method="percentile", rng=0).confidence_interval
-    assert (ours["low"], ours["high"]) == pytest.approx(tuple(theirs), abs=0.015)
+    level = 2 * stats.norm.cdf(stats.t.ppf(0.975, 59) * math.sqrt(60 / 59)) - 1
+    theirs = stats.bootstrap([values], np.mean, confidence_level=level, method="percentile", rng=0)
+    assert (ours["low"], ours["high"]) == pytest.approx(
+        tuple(theirs.confidence_interval), abs=0.015
+    )
+
+
+def coverage(estimates):
+    return np.mean([each["low"] < 0 < each["high"] for each in estimates])
+
+
+def test_eight_groups_give_an_interval_that_holds_the_truth():
+    samples = np.random.default_rng(0).normal(size=(300, 8))
+    assert coverage(bootstrap_mean(each, resamples=500) for each in samples) > 0.92  # plain: 0.88
+
+
+def test_pairs_that_share_subjects_widen_the_interval():
+    fixed, moving = np.arange(30), np.roll(np.arange(30), -1)
+    effects = np.random.default_rng(0).normal(size=30)
+    scores = [effects[fixed] + effects[moving]]
+    alone, chained, atlas = (
+        bootstrap_over_runs(scores, fixed, partners) for partners in (None, moving, [99] * 30)
+    )
+    widening = (chained["high"] - chained["low"]) / (alone["high"] - alone["low"])
+    assert widening == pytest.approx(math.sqrt(2), abs=0.15) and atlas == alone
 
 
 @given(st.lists(st.floats(0, 1), min_size=2, max_size=8), st.integers(2, 5))
@@ -53,6 +83,8 @@ def test_the_plain_test_is_scipys_and_the_correction_shrinks_t():
     plain, theirs = paired_test(FIRST, SECOND), stats.ttest_rel(FIRST, SECOND)
     assert (plain["t"], plain["p"]) == pytest.approx((theirs.statistic, theirs.pvalue))
     corrected = paired_test(FIRST, SECOND, test_to_train=1 / 4)
+    reach = t_interval(FIRST, test_to_train=1 / 4)["high"] - 0.928
+    assert reach == pytest.approx((t_interval(FIRST)["high"] - 0.928) * math.sqrt(0.45 / 0.2))
     assert corrected["t"] == pytest.approx(plain["t"] * math.sqrt(0.2 / 0.45))
 
 

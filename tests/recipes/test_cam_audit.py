@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 from hpkern.data.image_sets import load_images
 from hpkern.data.scratch import Scratch
+from hpkern.metrics.intervals import bootstrap_mean
 from hpkern.models.backbones import Normalize
 from hpkern.recipes.cam_audit import task
 from hpkern.recipes.cam_audit.audit import Audit, HeldOut
@@ -209,7 +210,10 @@ def test_the_gallery_puts_disagreements_and_near_ties_first(data):
     assert results["maps"]["evidence"]["confusion"] == [[0, 0], [2, 3]]
     summary, deviation = results["relevance"]["all"][HEALTHY], shares.std().item()
     assert (summary["value"], summary["sd"]) == pytest.approx((0.484, deviation))
-    assert summary["high"] == pytest.approx(0.484 + 1.96 * deviation / 5**0.5)
+    groups = [audit.images.groups[index] for index in tested.indices]
+    assert summary["high"] == pytest.approx(bootstrap_mean(shares, groups)["high"])
+    papers = Audit(Settings(protocol="paper"), audit.images, tested).results()["relevance"]["all"]
+    assert papers[HEALTHY]["high"] == pytest.approx(0.484 + 1.96 * deviation / 5**0.5)
 
 
 @pytest.mark.parametrize(

@@ -54,7 +54,10 @@ class Audit:
         results: dict[str, Any] = {
             "network": score_images(self.settings, self.images, tested.indices, tested.logits),
             "maps": modes,
-            "relevance": {"mode": self.settings.relevance, "all": self._summary(self.relevance)},
+            "relevance": {
+                "mode": self.settings.relevance,
+                "all": self._summary(torch.ones_like(self.disagrees)),
+            },
             "disagreements": int(self.disagrees.sum()),
             "near_ties": int(self.near_ties.sum()),
             "localization": self._localization(),
@@ -65,7 +68,7 @@ class Audit:
             results["map_network"] = self._scores_of(self.by_network)
         else:
             results["relevance"]["by_true_class"] = {
-                self.images.classes[label]: self._summary(self.relevance[self.labels == label])
+                self.images.classes[label]: self._summary(self.labels == label)
                 for label in self.labels.unique().tolist()
             }
         return results
@@ -121,17 +124,23 @@ class Audit:
             "agreement": (predictions == self.by_network).double().mean().item(),
         }
 
-    def _summary(self, relevance: Tensor) -> dict[str, dict[str, float]]:
-        """Each class's index: the paper's mean ± 1.96 sd / √N."""
+    def _summary(self, chosen: Tensor) -> dict[str, dict[str, Any]]:
+        """Each class's index over some images. The paper's interval takes them for independent."""
+        groups = self._groups(chosen.nonzero()[:, 0].tolist())
         summary = {}
-        for name, values in zip(self.images.classes, relevance.double().T, strict=True):
-            mean, deviation = values.mean().item(), math.nan
-            if len(values) > 1:
-                deviation = values.std().item()
-            reach = 1.96 * deviation / math.sqrt(len(values))
-            summary[name] = {"value": mean, "low": mean - reach, "high": mean + reach}
-            summary[name] |= {"sd": deviation, "images": len(values)}
+        for name, values in zip(
+            self.images.classes, self.relevance[chosen].double().T, strict=True
+        ):
+            deviation = values.std().item() if len(values) > 1 else math.nan
+            mean = bootstrap_mean(values.numpy(), groups)
+            if self.settings.protocol == "paper":
+                reach = 1.96 * deviation / math.sqrt(len(values))
+                mean["low"], mean["high"] = mean["value"] - reach, mean["value"] + reach
+            summary[name] = {**mean, "sd": deviation, "images": len(values)}
         return summary
+
+    def _groups(self, places: Sequence[int]) -> list[str]:
+        return [self.images.groups[self.tested.indices[place]] for place in places]
 
     def _pointing(self, place: int) -> Pointing | None:
         """Of the true class's map. An empty mask marks no lesion to point at."""
@@ -155,7 +164,7 @@ class Audit:
         }
 
     def _pointing_summary(self, places: Sequence[int]) -> dict[str, Any]:
-        groups = [self.images.groups[self.tested.indices[place]] for place in places]
+        groups = self._groups(places)
         peak, chance, centre = torch.tensor([self.pointing[place] for place in places]).T
         values = {"peak": peak, "chance": chance, "centre": centre, "above_chance": peak - chance}
         means = {name: bootstrap_mean(each.numpy(), groups) for name, each in values.items()}

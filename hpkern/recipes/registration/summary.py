@@ -13,12 +13,15 @@ Scores = Sequence[Mapping[str, Any]]  # of each pair
 
 
 def compare(
-    unregistered: Scores, variants: Mapping[str, Sequence[Scores]], subjects: Sequence[str]
+    unregistered: Scores,
+    variants: Mapping[str, Sequence[Scores]],
+    subjects: Sequence[tuple[str, str]],
 ) -> dict[str, Any]:
     """A row for each variant, from the scores of its seeds, after one for no registration.
 
-    Means are over labels, then seeds and pairs. Intervals resample the pairs' `subjects`.
+    Means are over labels, then seeds and pairs. `subjects` are each pair's (moving, fixed).
     """
+    moving, fixed = zip(*subjects, strict=True)
     before = _stack([unregistered], "dice").nanmean(2)
     baseline = _stack(next(iter(variants.values())), "dice").nanmean(2)
     rows = {}
@@ -26,10 +29,10 @@ def compare(
         by_label, distances = _stack(seeds, "dice"), _stack(seeds, "hd95")  # seed, pair, label
         dice = by_label.nanmean(2)
         rows[name] = {
-            "dice": bootstrap_over_runs(dice, subjects),
+            "dice": bootstrap_over_runs(dice, fixed, moving),
             "dice_over_seeds": t_interval(dice.nanmean(1)),
-            "gain": bootstrap_over_runs(dice - before, subjects),
-            "lead": bootstrap_over_runs(dice - baseline, subjects),
+            "gain": bootstrap_over_runs(dice - before, fixed, moving),
+            "lead": bootstrap_over_runs(dice - baseline, fixed, moving),
             "lead_over_seeds": t_interval((dice - baseline).nanmean(1)),
             "dice_by_label": by_label.nanmean((0, 1)).tolist(),
             "dice_by_pair": dice.nanmean(0).tolist(),

@@ -40,7 +40,7 @@ def train(settings: Settings, out: Path) -> dict[str, Any]:
             variant: [scores[each["name"]] for each in trainings if each["variant"] == variant]
             for variant in settings.variant
         }
-        subjects = [fixed.subject for _, fixed in scored.cases]
+        subjects = [(moving.subject, fixed.subject) for moving, fixed in scored.cases]
         results = {
             "note": data.note,
             **described,

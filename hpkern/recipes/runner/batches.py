@@ -64,8 +64,8 @@ class Batches:
             raise ValueError("there is nothing to train on: the training set is empty")
         if plan.batch_size % processes:
             raise ValueError(
-                f"the batch size, {plan.batch_size}, is the total over the {processes} processes "
-                "and must be a multiple of their number"
+                f"--batch-size is the total over the {processes} processes and must be a multiple "
+                f"of their number, got {plan.batch_size}"
             )
         self.plan, self.rank, self.processes, self.workers = plan, rank, processes, workers
         self.step, self.loading_seconds = 0, 0.0

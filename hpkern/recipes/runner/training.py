@@ -38,6 +38,7 @@ def train(
     resumed = checkpoint if machine.by_writer(checkpoint.exists) else None
     with machine.progress() as progress, seeded(plan.seed), warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="lightning")  # advice on its other features
+        warnings.filterwarnings("ignore", "Grad strides do not match")  # of 1×1×1 kernels in DDP
         watcher = _Watcher(name, task, batches, machine, progress)
         trainer = lightning.Trainer(
             **machine.layout,

@@ -56,7 +56,9 @@ def train(settings: Settings, out: Path) -> dict[str, Any]:
             "splits": [{part: len(each) for part, each in s._asdict().items()} for s in splits],
             "distinct_test_sets": len({tuple(split.test) for split in splits}),
             "arms": {
-                str(arm): _summary(arm, trials, map_sizes[arm.backbone])
+                str(arm): _summary(
+                    arm, trials, map_sizes[arm.backbone], _correction(settings, splits)
+                )
                 for arm, trials in outcomes.items()
             },
             "tests": _tests(settings, outcomes, splits),
@@ -82,12 +84,20 @@ def _values(trials: list[dict[str, Any]], metric: str) -> list[float]:
     return [trial["scores"]["overall"][metric]["value"] for trial in trials]
 
 
-def _summary(arm: Arm, trials: list[dict[str, Any]], map_size: int) -> dict[str, Any]:
+def _correction(settings: Settings, splits: list[Split]) -> float:
+    """Nadeau and Bengio's, for splits that share images. The paper makes none."""
+    ratio = sum(len(split.test) for split in splits) / sum(len(split.train) for split in splits)
+    return ratio if settings.protocol == "honest" else 0
+
+
+def _summary(
+    arm: Arm, trials: list[dict[str, Any]], map_size: int, correction: float
+) -> dict[str, Any]:
     metrics = trials[0]["scores"]["overall"]
     return {
         **arm._asdict(),
         "map_size": map_size,
-        "mean": {metric: t_interval(_values(trials, metric)) for metric in metrics},
+        "mean": {metric: t_interval(_values(trials, metric), correction) for metric in metrics},
         "splits": [
             {key: value for key, value in trial.items() if key not in ("logits", "examples")}
             for trial in trials
@@ -102,13 +112,12 @@ def _tests(
     if len(settings.starts) < 2 or len(splits) < 2:
         return []
     honest = settings.protocol == "honest"
-    overlap = sum(len(split.test) for split in splits) / sum(len(split.train) for split in splits)
     tests: list[dict[str, Any]] = []
     for backbone in settings.backbones:
         for metric in _TESTED_METRICS:
             pretrained = _values(outcomes[Arm(backbone, "pretrained")], metric)
             scratch = _values(outcomes[Arm(backbone, "scratch")], metric)
-            test = paired_test(pretrained, scratch, overlap if honest else 0)
+            test = paired_test(pretrained, scratch, _correction(settings, splits))
             tests.append({"backbone": backbone, "metric": metric, **test})
     if honest:
         for each, adjusted in zip(tests, holm([each["p"] for each in tests]), strict=True):
