@@ -52,7 +52,7 @@ def joined_weights(unet):
 
 
 def network(shape, device):
-    fitted = functools.cache(lambda: Network(steps=2).fit(normalizers.template().to(device)))
+    fitted = functools.cache(lambda: Network(steps=2).fit(normalizers.template().to(device)).eval())
 
     def check(images):
         corner = images[:1, :, :224, :224]

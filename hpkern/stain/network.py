@@ -33,6 +33,7 @@ class Network(Normalizer):
         super().__init__()
         self.width, self.steps = _checked(width, steps)
         self.unet: UNet | None = None
+        self._frozen: dict[torch.device, UNet] = {}  # the copies that run
         self.register_load_state_dict_post_hook(_require_finite_weights)
 
     @property
@@ -51,13 +52,13 @@ class Network(Normalizer):
         """Take a U-Net that was trained elsewhere on `restoration.loss`."""
         unet.zero_grad()
         self.width, self.unet = unet.width, unet.requires_grad_(False)
+        self._frozen = {}
         return self
 
     def normalize(self, images: Tensor) -> Tensor:
         assert self.unet is not None
-        weight = next(self.unet.parameters())
-        if self.unet.training or (weight.device, weight.dtype) != (images.device, torch.float32):
-            self.unet.to(images.device, torch.float32).eval()  # a tenth of a small tile's time
+        if images.device not in self._frozen:
+            self._frozen[images.device] = self.unet.frozen(images.device)
         out = with_huge_pages(torch.empty_like(images))
         height, width = images.shape[2:]
         # A CPU gains little from a batch, whose size would change the convolutions' rounding.
@@ -68,18 +69,16 @@ class Network(Normalizer):
                 singles if images.is_cpu else groups, _spans(height), _spans(width)
             ):
                 seen, kept, target = zip(rows, columns, strict=True)
-                levels = self._repaint(images[group, :, *seen], kept)
-                levels = levels.round_() if images.dtype == torch.uint8 else levels.div_(255)
-                out[group, :, *target] = levels
+                painted = self._repaint(images[group, :, *seen], kept)
+                pixels.store_levels(out[group, :, *target], painted)
         return out
 
     def _repaint(self, window: Tensor, kept: tuple[slice, slice]) -> Tensor:
-        assert self.unet is not None
         levels = pixels.to_levels(window).view(window.shape)
         inside = levels[:, :, *kept]
         if inside[:, 1].amin() >= pixels.GLASS_LEVEL:
             return inside
-        painted = self.unet(levels.div(127.5).sub_(1))[:, :, *kept].contiguous()
+        painted = self._frozen[window.device](levels.div(127.5).sub_(1))[:, :, *kept].contiguous()
         return pixels.spare_glass(inside, painted.add_(1).mul_(127.5))
 
     def get_extra_state(self) -> dict[str, Any]:
@@ -92,6 +91,9 @@ class Network(Normalizer):
         self.unet = None
         if state.get("fitted"):
             self.adopt(UNet(self.width))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_frozen": {}}
 
     def extra_repr(self) -> str:
         return f"width={self.width}, steps={self.steps}, fitted={self.is_fitted}"

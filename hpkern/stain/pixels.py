@@ -3,6 +3,7 @@
 "Levels" are float colours of 0-255 in the shape (N, 3, pixels).
 """
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -28,12 +29,12 @@ _GPU_BLOCK_PIXELS = 1 << 22  # not tuned
 
 def find_blank(images: Tensor) -> np.ndarray:
     """Which images have hardly any tissue, or hardly anything but the glass of a dim scan."""
-    return _lacks(images, _is_dark, _LEAST_SHARE) | _lacks(images, _is_not_dim_glass, _LEAST_SHARE)
+    return _lacks(images, _LEAST_SHARE, _is_dark, _is_not_dim_glass)
 
 
 def find_bare(images: Tensor) -> np.ndarray:
     """Which images have only a few pixels of tissue, or none."""
-    return _lacks(images, _is_dark, 0)
+    return _lacks(images, 0, _is_dark)
 
 
 def no_tissue(role: str) -> ValueError:
@@ -43,20 +44,23 @@ def no_tissue(role: str) -> ValueError:
     )
 
 
-def _lacks(images: Tensor, test: Callable[[Tensor], Tensor], share: float) -> np.ndarray:
-    """In which images less than that share of the pixels, or only a few, pass the test."""
+def _lacks(images: Tensor, share: float, *tests: Callable[[Tensor], Tensor]) -> np.ndarray:
+    """In which images less than that share of the pixels, or only a few, pass one of the tests."""
     pixels = images.shape[2] * images.shape[3]
     least = max(share * pixels, min(FEWEST_PIXELS, pixels), 1)
-    lacks = _count(images[:, :, ::_GLANCE_STEP], test) < least  # which settles most tiles
+    lacks = _count(images[:, :, ::_GLANCE_STEP], *tests) < least  # which settles most tiles
     for index in np.flatnonzero(lacks):
-        lacks[index] = _count(images[index : index + 1], test)[0] < least
+        lacks[index] = any(_count(images[index, None], test)[0] < least for test in tests)
     return lacks
 
 
-def _count(images: Tensor, test: Callable[[Tensor], Tensor]) -> np.ndarray:
+def _count(images: Tensor, *tests: Callable[[Tensor], Tensor]) -> np.ndarray:
+    """Each image's pixels that pass all the tests."""
     counts = np.zeros(len(images), np.int64)
-    for group, *region in blocks(images):
-        counts[group] += test(images[group, *region]).sum((1, 2), dtype=torch.int32).cpu().numpy()
+    for block in blocks(images):
+        part = images[block]
+        passed = functools.reduce(torch.logical_and, [test(part) for test in tests])
+        counts[block[0]] += passed.sum((1, 2), dtype=torch.int32).cpu().numpy()
     return counts
 
 
@@ -113,12 +117,16 @@ def map_colours(images: Tensor, function: Callable[[Tensor, slice], Tensor]) -> 
     out = with_huge_pages(torch.empty_like(images))
     for block in blocks(images):
         part = images[block]
-        levels = function(to_levels(part), block[0]).unflatten(2, part.shape[2:])
-        if images.dtype == torch.uint8:  # by way of int32, for which the conversions are vectorised
-            store(out[block], levels.round_().int().byte())
-        else:
-            store(out[block], levels.div_(255))
+        store_levels(out[block], function(to_levels(part), block[0]).unflatten(2, part.shape[2:]))
     return out
+
+
+def store_levels(target: Tensor, levels: Tensor) -> None:
+    """The levels are overwritten."""
+    if target.dtype == torch.uint8:  # by way of int32, for which the conversions are vectorised
+        store(target, levels.round_().int().byte())
+    else:
+        store(target, levels.div_(255))
 
 
 def store(target: Tensor, colours: Tensor) -> None:

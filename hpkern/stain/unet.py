@@ -1,10 +1,13 @@
 """The U-Net inside the network normaliser."""
 
+import copy
 import itertools
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.nn.utils import fuse_conv_bn_eval
 
 LEVELS = 5
 STRIDE = 2**LEVELS  # shifting the input by a multiple of this shifts the output alike
@@ -48,6 +51,18 @@ class UNet(nn.Module):
             x = after(up(x, skips.pop()))
         return x
 
+    def frozen(self, device: torch.device) -> "UNet":
+        """A float32 copy for inference, with the batch norms folded into the convolutions."""
+        unet: Any = copy.deepcopy(self).to(device, torch.float32).requires_grad_(False).eval()
+        for down in unet.down:
+            down[0] = fuse_conv_bn_eval(down[0], down.pop(1))
+        for up, after in zip(unet.up[:-1], unet.after, strict=False):
+            norm = after.pop(0)
+            up.coarse, up.skip = (fuse_conv_bn_eval(each, norm) for each in (up.coarse, up.skip))
+        for up in unet.up:
+            up.frozen_kernel = up.kernel()
+        return unet
+
 
 class UpConvolution(nn.Module):
     """A 3×3 convolution over the doubled coarse map and the skip connection.
@@ -60,12 +75,17 @@ class UpConvolution(nn.Module):
         super().__init__()
         self.coarse = _convolution(coarse, fine)
         self.skip = _convolution(fine, fine, bias=bias)
+        self.frozen_kernel: Tensor | None = None
+
+    def kernel(self) -> Tensor:
+        """The transposed convolution's. Only `skip` adds a bias."""
+        weight = self.coarse.weight.transpose(0, 1).contiguous(memory_format=torch.channels_last)
+        return F.avg_pool2d(weight, 2, stride=1, padding=1, divisor_override=1).flip(2, 3)
 
     def forward(self, x: Tensor, skip: Tensor) -> Tensor:
         """`skip` is padded already."""
-        weight = self.coarse.weight.transpose(0, 1).contiguous(memory_format=torch.channels_last)
-        sums = F.avg_pool2d(weight, 2, stride=1, padding=1, divisor_override=1)
-        x = F.conv_transpose2d(pad(x), sums.flip(2, 3), stride=2, padding=3)
+        kernel = self.kernel() if self.frozen_kernel is None else self.frozen_kernel
+        x = F.conv_transpose2d(pad(x), kernel, stride=2, padding=3)
         fine = self.skip(skip)
         return fine.add_(x[..., : fine.shape[2], : fine.shape[3]])
 

@@ -38,6 +38,19 @@ def test_the_folded_kernel_is_upsampling_and_a_convolution(height, width):
     torch.testing.assert_close(layer(coarse, pad(skip)), expected)
 
 
+def test_the_frozen_copy_is_the_same_network(fitted):
+    x = torch.rand(2, 3, 40, 33)
+    torch.testing.assert_close(fitted.unet.frozen(x.device)(x), fitted.unet.eval()(x))
+
+
+def test_loading_replaces_the_weights_that_run(fitted):
+    image = tissue(1, 40, 40)
+    other = Network(width=2, steps=1).fit(image)
+    assert not torch.equal(other(image), fitted(image))
+    other.load_state_dict(fitted.state_dict())
+    assert torch.equal(other(image), fitted(image))
+
+
 def test_the_stated_reach_holds():
     unet = UNet(1).double().eval()
     x = torch.rand(1, 3, 1, 9 * STRIDE).double().requires_grad_()
@@ -71,7 +84,9 @@ def test_tiles_leave_no_seams_and_are_bounded(fitted, monkeypatch):
     image[..., :130, :130] = 0.96  # tiles of glass alone skip the network
     whole, sizes = fitted(image), []
     monkeypatch.setattr(network, "_TILE", 2 * STRIDE)
-    with fitted.unet.register_forward_pre_hook(lambda _, x: sizes.extend(x[0].shape[2:])):
+    with fitted._frozen[image.device].register_forward_pre_hook(
+        lambda _, x: sizes.extend(x[0].shape[2:])
+    ):
         torch.testing.assert_close(fitted(image), whole, atol=1e-5, rtol=0)
     assert max(sizes) == 2 * STRIDE + 2 * REACH
 
