@@ -62,4 +62,5 @@ void hpkern::bind_color(pybind11::module_ module) {
   if (!color::separate) return;
   module.def("separate", &color::separate, WithoutGil());
   module.def("combine", &color::combine, WithoutGil());
+  module.def("chain", &color::chain, WithoutGil());
 }

@@ -1,7 +1,8 @@
 // Per-pixel colour maps; hpkern/ops/color/reference.py defines them.
 //
 // `images` is (N, 3, H, W) with any strides: uint8, float32, float16 or bfloat16. `out` is dense,
-// planar or interleaved, and has the images' dtype unless that is uint8. No tensor is empty.
+// planar or interleaved, and has the images' dtype unless that is uint8. Parameters are contiguous
+// float32. No tensor is empty.
 //
 // The maps return false if they saw a float that is no colour in [0, 1], not even roughly. Only
 // the CPU looks: a GPU would have to stall to tell.
@@ -32,5 +33,12 @@ void log_affine_backward(const Launch& launch, const Tensor& images,
                             const StainSpace& space);
 [[gnu::weak]] void combine(const Launch& launch, const Tensor& amounts, const Tensor& out,
                            const StainSpace& space);
+
+// Affine mixes with a curve between each two: a power, which goes on straight below its knee. The
+// change fades out as green rises from `fade_from` to `fade_to`.
+[[gnu::weak]] bool chain(const Launch& launch, const Tensor& images, const Tensor& out,
+                         const Tensor& mixes,   // (N, K + 1, 4, 3): a matrix, then a bias
+                         const Tensor& curves,  // (K, 3): exponent, positive knee, slope
+                         float fade_from, float fade_to);
 
 }  // namespace hpkern::color

@@ -5,10 +5,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from hpkern._runtime import backends
-from hpkern._runtime.eager import may_run_natively
 from hpkern._runtime.library import is_traced
 from hpkern._runtime.memory import with_huge_pages
-from hpkern.ops.color.arguments import KERNEL_DTYPES
+from hpkern.ops.color.cpu_only import has_cpu_kernel
 from hpkern.stain.geometry import uniform
 
 _BLUR_RADIUS = 3  # 3σ at the strongest
@@ -20,7 +19,7 @@ def degrade(x: Tensor, out: Tensor, relight: bool) -> None:
     brightness = uniform(count, 0.65, 1.35, device) if relight else None
     contrast = uniform(count, 0.5, 1.5, device) if relight else None
     noise, sigma = uniform(count, 0, 0.1, device), uniform(count, 0.1, 1, device)
-    if may_run_natively(x) and may_run_natively(out) and out.dtype in KERNEL_DTYPES:
+    if has_cpu_kernel(x) and has_cpu_kernel(out):
         draws = brightness, contrast, noise, sigma, _seeds(count)
         backends.kernels("cpu", "augment").degrade(x.contiguous(), with_huge_pages(out), *draws)
         return

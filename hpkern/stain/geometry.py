@@ -15,6 +15,7 @@ from hpkern._runtime import backends
 from hpkern._runtime.eager import may_run_natively
 from hpkern._runtime.memory import with_huge_pages
 from hpkern.ops.color.arguments import KERNEL_DTYPES
+from hpkern.ops.color.cpu_only import has_cpu_kernel
 
 _KNOT_SPACING = 8  # pixels; with σ ≥ 9 the field's variance ripples by less than 1e-5
 _MARGIN = 40  # pixels of noise beyond each border, over 3.6σ
@@ -80,7 +81,7 @@ def warp(images: Tensor, symmetries: Symmetries, with_nearest: bool) -> tuple[Te
     strength, sigma = uniform(count, 80, 120, device), uniform(count, 9, 11, device)
     knots = sigma.new_empty(count, 2, *(len(_knots(length)) for length in size)).normal_()
     zoom = uniform(count, 0.8, 1.2, device)
-    if may_run_natively(images) and images.dtype in KERNEL_DTYPES:
+    if has_cpu_kernel(images):
         colours = with_huge_pages(zoom.new_empty(count, 3, *size))
         nearest = None
         if with_nearest:

@@ -4,6 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hpkern.ops.color import cpu_only
+from hpkern.ops.color.function import on_batch
 from hpkern.stain import pixels
 from hpkern.stain.table import TableNormalizer
 
@@ -15,6 +17,13 @@ _LINEAR_WHITE = (255 + _SRGB_SHIFT) ** _GAMMA
 _SRGB_SLOPE = _LINEAR_WHITE / (255 * 12.92)
 _LAB_KNEE = 6 / 29
 _LAB_SLOPE = 3 * _LAB_KNEE**2
+# The exponent, knee and slope of each, and then of their inverses.
+_CURVES = _DECODE, _ROOT, _CUBE, _ENCODE = (
+    (_GAMMA, _SRGB_KNEE, _SRGB_SLOPE),
+    (1 / 3, _LAB_KNEE**3, 1 / _LAB_SLOPE),
+    (3, _LAB_KNEE, _LAB_SLOPE),
+    (1 / _GAMMA, _SRGB_KNEE**_GAMMA, 1 / _SRGB_SLOPE),
+)
 
 # From linear sRGB to X, Y and Z, each divided by its value for white.
 _XYZ = np.array([[0.4124, 0.2126, 0.0193], [0.3576, 0.7152, 0.1192], [0.1805, 0.0722, 0.9505]])
@@ -61,6 +70,11 @@ class Reinhard(TableNormalizer):
         if statistics[1, 0] < 0.1:
             raise ValueError("the template is one flat colour, with no tissue structure to match")
 
+    def match(self, images: Tensor, source: np.ndarray, template: np.ndarray) -> Tensor:
+        if cpu_only.has_cpu_kernel(images):  # which is faster than looking colours up
+            return self.compute(images, source, template)
+        return super().match(images, source, template)
+
     def compute(self, images: Tensor, source: np.ndarray, template: np.ndarray) -> Tensor:
         source = np.broadcast_to(source, (len(images), *self.statistics_shape))
         all_eosin = (source[:, :2] == source[:, 2:]).all((1, 2), keepdims=True)
@@ -68,12 +82,25 @@ class Reinhard(TableNormalizer):
         gain = np.minimum(target[:, 1] / np.maximum(source[:, 1], 1e-6), self.max_gain)
         shift = target[:, 0] + (16, 0, 0) - gain * (source[:, 0] + (16, 0, 0))
         matrix, bias = (_LAB * gain[:, None]) @ _ROOTS, (shift[:, None] @ _ROOTS)[:, 0]
+        if cpu_only.has_cpu_kernel(images):
+            return _in_one_pass(images, matrix, bias)
 
         def recolour(levels: Tensor, group: slice) -> Tensor:
             roots = pixels.mix(_to_roots(levels), matrix[group], bias[group])
             return pixels.spare_glass(levels, _from_roots(roots))
 
         return pixels.map_colours(images, recolour)
+
+
+def _in_one_pass(images: Tensor, matrix: np.ndarray, bias: np.ndarray) -> Tensor:
+    """`_to_roots`, an affine map, `_from_roots` and `spare_glass`, as the kernel's chain."""
+    mixes = np.zeros((len(images), 5, 4, 3), np.float32)
+    for step, each in enumerate([255 * np.eye(3), _XYZ, matrix, _RGB, np.eye(3) / 255]):
+        mixes[:, step, :3] = each
+    mixes[:, 0, 3], mixes[:, 2, 3], mixes[:, 4, 3] = _SRGB_SHIFT, bias, -_SRGB_SHIFT / 255
+    chain = map(torch.from_numpy, (mixes, np.array(_CURVES, np.float32)))
+    fade = pixels.TISSUE_LEVEL / 255, pixels.GLASS_LEVEL / 255
+    return on_batch(cpu_only.chain, images, *chain, fade)
 
 
 def _statistics(lab: Tensor, weights: Tensor) -> np.ndarray:
@@ -93,30 +120,24 @@ def _find_eosin(levels: Tensor, tissue: Tensor) -> tuple[Tensor, np.ndarray]:
 
 
 def _to_roots(levels: Tensor) -> Tensor:
-    linear = _power(levels + _SRGB_SHIFT, _GAMMA, _SRGB_KNEE, _SRGB_SLOPE)
-    return _power(pixels.mix(linear, _XYZ), 1 / 3, _LAB_KNEE**3, 1 / _LAB_SLOPE)
+    linear = _power(levels + _SRGB_SHIFT, *_DECODE)
+    return _power(pixels.mix(linear, _XYZ), *_ROOT)
 
 
 def _from_roots(roots: Tensor) -> Tensor:
-    linear = pixels.mix(_power(roots, 3, _LAB_KNEE, _LAB_SLOPE), _RGB)
-    return _power(linear, 1 / _GAMMA, _SRGB_KNEE**_GAMMA, 1 / _SRGB_SLOPE).sub_(_SRGB_SHIFT)
+    linear = pixels.mix(_power(roots, *_CUBE), _RGB)
+    return _power(linear, *_ENCODE).sub_(_SRGB_SHIFT)
 
 
 def _power(x: Tensor, exponent: float, knee: float, slope: float) -> Tensor:
-    """Overwrites x. On a CPU, `where` would take several times as long."""
-    if x.is_cpu and x.amin() >= knee:  # as in most blocks of most images
-        return _raise(x, exponent)
+    """Overwrites x. On a CPU, `where` and a fractional `pow` would each take several times this."""
     above = x.clamp(min=knee)
     below = x.sub_(above)
-    return _raise(above, exponent).add_(below, alpha=slope)
-
-
-def _raise(x: Tensor, exponent: float) -> Tensor:
-    """In place. On a CPU, a fractional `pow` would take several times as long."""
     if exponent == 3:
-        return x.pow_(3)
-    library, view = pixels.math_for(x)
-    library.log(view, out=view)
-    view *= exponent
-    library.exp(view, out=view)
-    return x
+        above.pow_(3)
+    else:
+        library, view = pixels.math_for(above)
+        library.log(view, out=view)
+        view *= exponent
+        library.exp(view, out=view)
+    return above.add_(below, alpha=slope)

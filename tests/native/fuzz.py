@@ -115,7 +115,15 @@ def cpu_only(poisoned):
     def separate_and_combine(images):
         return HF.combine_stains(laid_out(HF.separate_stains(images)), dtype=dtype)
 
-    function = random.choice([augment, augment, separate_and_combine, hpkern.relevance_index])
+    def reinhard(images):
+        return normalizer(images)
+
+    normalizer = (
+        hpkern.stain.Reinhard().fit(torch.rand(3, 8, 8)).fit_source(torch.rand(3, 8, 8) ** 2)
+    )
+    function = random.choice(
+        [augment, augment, reinhard, separate_and_combine, hpkern.relevance_index]
+    )
     return function, [images], (function.__name__, group), True
 
 

@@ -9,10 +9,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
+import hpkern
 from hpkern import stain
 from hpkern.bench.normalizers import SOURCE_STAINS, template, tissue
 from hpkern.data.images import read_image
 from hpkern.stain import table
+from tests.conftest import CPU_BACKENDS
 from tests.stain.test_normalizers import distance, glass
 
 
@@ -82,6 +84,15 @@ def test_reinhard_matches_the_tissue_in_cielab(h, e):
     expected = 255 * color.lab2rgb((source - source.mean(0)) * gain + target.mean(0))
     result = stain.Reinhard().fit(template())(image).movedim(0, -1)[image[1] <= 205]
     assert np.abs(result.numpy() - expected).max() < 1
+
+
+@pytest.mark.parametrize("backend", CPU_BACKENDS, indirect=True)
+def test_reinhards_kernel_matches_its_steps_in_pytorch(backend):
+    normalizer = stain.Reinhard().fit(template()).fit_source(tissue((1, 48, 48)))
+    colours = torch.rand(2, 3, 40, 41) ** 2
+    with hpkern.use_backend("reference"):
+        expected = normalizer(colours)
+    assert 255 * distance(normalizer(colours), expected) < 0.02
 
 
 @pytest.mark.parametrize("kind", [stain.Reinhard, stain.LUT])

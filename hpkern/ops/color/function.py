@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from hpkern._runtime import backends
-from hpkern._runtime.eager import may_run_natively
-from hpkern.ops.color import arguments, operators, reference
+from hpkern.ops.color import arguments, cpu_only, operators, reference
 from hpkern.ops.color.arguments import Density, Numbers
+from hpkern.ops.color.cpu_only import has_cpu_kernel
 
 
 def hed_jitter(
@@ -54,7 +54,7 @@ def hed_jitter(
             images, alpha, beta, density, stains=stains, mean=mean, std=std, dtype=dtype
         )
     arguments.offset_and_white(density)
-    return _on_batch(
+    return on_batch(
         operators.hed_jitter,
         images,
         arguments.per_image(alpha, "alpha", images, (3,)),
@@ -83,7 +83,7 @@ def hsv_jitter(
     backend = _backend(images, stored)
     if backend == "reference":
         return reference.hsv_jitter(images, hue, saturation, mean=mean, std=std, dtype=dtype)
-    return _on_batch(
+    return on_batch(
         operators.hsv_jitter,
         images,
         arguments.per_image(hue, "hue", images, ()),
@@ -107,7 +107,7 @@ def log_affine(
         return reference.log_affine(images, matrix, offset, white, bound)
     matrix = arguments.per_image(matrix, "matrix", images, (3, 3))
     bound = None if bound is None else arguments.per_image(bound, "bound", images, (3,))
-    return _on_batch(operators.log_affine, images, matrix, offset, white, backend, bound)
+    return on_batch(operators.log_affine, images, matrix, offset, white, backend, bound)
 
 
 def separate_stains(
@@ -119,9 +119,9 @@ def separate_stains(
     float32 (float64 for float64 images). Negative amounts are kept, so `combine_stains` undoes it.
     """
     arguments.check_images(images)
-    if images.dtype == torch.float64 or not may_run_natively(images):
+    if not has_cpu_kernel(images):
         return reference.separate_stains(images, density, stains=stains)
-    return _on_batch(operators.separate, images, density, arguments.stain_matrix(stains))
+    return on_batch(cpu_only.separate, images, density, arguments.stain_matrix(stains))
 
 
 def combine_stains(
@@ -133,9 +133,9 @@ def combine_stains(
 ) -> Tensor:
     """The colours of stain amounts: clip(w · exp(−s M) − o), in [0, 1] or, as uint8, in 0-255."""
     dtype = arguments.check_amounts(amounts, dtype)
-    if torch.float64 in (amounts.dtype, dtype) or not may_run_natively(amounts):
+    if dtype == torch.float64 or not has_cpu_kernel(amounts):
         return reference.combine_stains(amounts, density, stains=stains, dtype=dtype)
-    return _on_batch(operators.combine, amounts, density, arguments.stain_matrix(stains), dtype)
+    return on_batch(cpu_only.combine, amounts, density, arguments.stain_matrix(stains), dtype)
 
 
 def _backend(images: Tensor, stored: torch.dtype) -> str:
@@ -147,10 +147,10 @@ def _backend(images: Tensor, stored: torch.dtype) -> str:
     return "reference"
 
 
-def _on_batch(operator: Callable[..., Tensor], images: Tensor, *others: Any) -> Tensor:
+def on_batch(operator: Callable[..., Tensor], images: Tensor, *others: Any) -> Tensor:
     """Pixels are independent, so a transposed image is walked in the order of its memory."""
     if images.stride(-1) > images.stride(-2):
-        return _on_batch(operator, images.mT, *others).mT
+        return on_batch(operator, images.mT, *others).mT
     if images.ndim == 3:
         return operator(images.unsqueeze(0), *others).squeeze(0)
     return operator(images, *others)

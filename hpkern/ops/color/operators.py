@@ -23,7 +23,7 @@ def stain_space(stains: tuple[float, ...], offset: float, white: float) -> tuple
     return (*arguments.inverse(stains), *stains, offset, math.log2(white))
 
 
-def _empty(images: Tensor, dtype: torch.dtype) -> Tensor:
+def empty_result(images: Tensor, dtype: torch.dtype) -> Tensor:
     interleaved = 0 < images.stride(1) < images.stride(3)
     layout = torch.channels_last if interleaved else torch.contiguous_format
     return torch.empty_like(images, dtype=dtype, memory_format=layout)
@@ -39,10 +39,8 @@ def _parameter(values: Tensor, name: str, images: Tensor) -> Tensor:
     return values if values.device == images.device else values.to(images.device)
 
 
-def _mapped(
-    kernel: Callable[..., bool], images: Tensor, dtype: torch.dtype, *others: Any
-) -> Tensor:
-    out = with_huge_pages(_empty(images, dtype))
+def mapped(kernel: Callable[..., bool], images: Tensor, dtype: torch.dtype, *others: Any) -> Tensor:
+    out = with_huge_pages(empty_result(images, dtype))
     if out.numel() and not kernel(images, out, *others):
         arguments.require_colours(images)
     return out
@@ -78,7 +76,7 @@ def _hed_jitter(
     kernels = _kernels(backend, images)
     alpha, beta = _parameter(alpha, "alpha", images), _parameter(beta, "beta", images)
     space = stain_space(tuple(stains), *arguments.offset_and_white(density))
-    return _mapped(kernels.log_affine, images, dtype, alpha, beta, None, None, space, (*scaling,))
+    return mapped(kernels.log_affine, images, dtype, alpha, beta, None, None, space, (*scaling,))
 
 
 def _hed_jitter_backward(
@@ -112,7 +110,7 @@ def _hed_jitter_backward(
 def _empty_gradients(images: Tensor, for_images: bool) -> tuple[Tensor, Tensor]:
     count, _, height, width = images.shape
     tiles = (height * width + _GRADIENT_TILE - 1) // _GRADIENT_TILE
-    grad_images = _empty(images, images.dtype) if for_images else new_empty(images, 0)
+    grad_images = empty_result(images, images.dtype) if for_images else new_empty(images, 0)
     return grad_images, new_empty(images, count, tiles, 6, dtype=torch.float32)
 
 
@@ -151,7 +149,7 @@ def _log_affine(
     alpha, beta = change.new_ones(len(images), 3), change.new_zeros(len(images), 3)
     parameters = alpha, beta, change, None if bound is None else _parameter(bound, "bound", images)
     space = stain_space(arguments.HED_STAINS, offset, white)
-    return _mapped(kernels.log_affine, images, images.dtype, *parameters, space, arguments.UNSCALED)
+    return mapped(kernels.log_affine, images, images.dtype, *parameters, space, arguments.UNSCALED)
 
 
 def _check_log_affine(images: Tensor, matrix: Tensor, *others: Any) -> None:
@@ -170,20 +168,7 @@ def _hsv_jitter(
 ) -> Tensor:
     kernels = _kernels(backend, images)
     hue, saturation = _parameter(hue, "hue", images), _parameter(saturation, "saturation", images)
-    return _mapped(kernels.hsv, images, dtype, hue, saturation, (*scaling,))
-
-
-def separate(images: Tensor, density: str, stains: tuple[float, ...]) -> Tensor:
-    """This and `combine` are no operators: only the CPU has them, and without gradients."""
-    space = stain_space(stains, *arguments.offset_and_white(density))
-    return _mapped(backends.kernels("cpu", "color").separate, images, torch.float32, space)
-
-
-def combine(amounts: Tensor, density: str, stains: tuple[float, ...], dtype: torch.dtype) -> Tensor:
-    space = stain_space(stains, *arguments.offset_and_white(density))
-    out = with_huge_pages(_empty(amounts, dtype))
-    backends.kernels("cpu", "color").combine(amounts, out, space)
-    return out
+    return mapped(kernels.hsv, images, dtype, hue, saturation, (*scaling,))
 
 
 def _hsv_gradients(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
@@ -213,7 +198,7 @@ hed_jitter_backward = define_operator(
 hed_jitter = define_operator(
     "hed_jitter",
     _hed_jitter,
-    lambda images, *others: _empty(images, others[-2]),
+    lambda images, *others: empty_result(images, others[-2]),
     _hed_gradients,
     _save,
     check=lambda images, a, b, *others: _check(images, others[-2], (3,), alpha=a, beta=b),
@@ -221,13 +206,13 @@ hed_jitter = define_operator(
 log_affine = define_operator(
     "log_affine",
     _log_affine,
-    lambda images, *_: _empty(images, images.dtype),
+    lambda images, *_: empty_result(images, images.dtype),
     check=_check_log_affine,
 )
 hsv_jitter = define_operator(
     "hsv_jitter",
     _hsv_jitter,
-    lambda images, *others: _empty(images, others[-2]),
+    lambda images, *others: empty_result(images, others[-2]),
     _hsv_gradients,
     _save,
     check=lambda images, h, s, *others: _check(images, others[-2], (), hue=h, saturation=s),
