@@ -7,7 +7,8 @@ namespace pybind11::detail {
 // A struct of floats, from a flat tuple.
 template <class Floats>
   requires std::is_same_v<Floats, hpkern::color::StainSpace> ||
-           std::is_same_v<Floats, hpkern::color::Scaling>
+           std::is_same_v<Floats, hpkern::color::Scaling> ||
+           std::is_same_v<Floats, hpkern::color::Fade>
 struct type_caster<Floats> {
   PYBIND11_TYPE_CASTER(Floats, const_name("tuple[float, ...]"));
 
@@ -63,4 +64,5 @@ void hpkern::bind_color(pybind11::module_ module) {
   module.def("separate", &color::separate, WithoutGil());
   module.def("combine", &color::combine, WithoutGil());
   module.def("chain", &color::chain, WithoutGil());
+  module.def("paint", &color::paint, WithoutGil());
 }

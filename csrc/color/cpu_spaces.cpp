@@ -39,6 +39,16 @@ void apply(const Curve curve, float* plane, int count) {
   }
 }
 
+void fade_in(const Tile& changed, const Fade fade, Tile& tile) {
+  const float steepness = 1 / (fade.to - fade.from);
+  for (int at = 0; at < tile.count; at += kLanes) {
+    Rgb<Floats> x = tile.get(at);
+    const Floats weight = Math::saturate((fade.to - x[1]) * steepness);
+    for (int c = 0; c < 3; ++c) x[c] += weight * (Math::saturate(changed.get(at)[c]) - x[c]);
+    tile.set(at, x);
+  }
+}
+
 }  // namespace
 
 bool separate(const Launch& launch, const Tensor& images, const Tensor& amounts,
@@ -70,9 +80,8 @@ void combine(const Launch& launch, const Tensor& amounts, const Tensor& out,
 }
 
 bool chain(const Launch& launch, const Tensor& images, const Tensor& out, const Tensor& mixes,
-           const Tensor& curves, float fade_from, float fade_to) {
+           const Tensor& curves, const Fade& fade) {
   const int64_t steps = curves.size[0];
-  const float steepness = 1 / (fade_to - fade_from);
   return map_colours(launch, images, out, [&](int64_t image) {
     return [&, own = mixes.as<Mix>() + image * (steps + 1)](Tile& tile) {
       Tile changed;
@@ -82,12 +91,26 @@ bool chain(const Launch& launch, const Tensor& images, const Tensor& out, const 
         for (float* plane : changed.planes) apply(curves.as<Curve>()[step], plane, tile.count);
         apply(own[step + 1], changed, changed);
       }
+      fade_in(changed, fade, tile);
+    };
+  });
+}
+
+bool paint(const Launch& launch, const Tensor& images, const Tensor& out, const Tensor& logits,
+           const Fade& fade) {
+  const View painted(logits);
+  return map_colours(launch, images, out, [&](int64_t image) {
+    return [&, image](Tile& tile) {
+      Tile changed;
+      changed.read(painted, image, tile.start);
       for (int at = 0; at < tile.count; at += kLanes) {
-        Rgb<Floats> x = tile.get(at);
-        const Floats weight = Math::saturate((fade_to - x[1]) * steepness);
-        for (int c = 0; c < 3; ++c) x[c] += weight * (Math::saturate(changed.get(at)[c]) - x[c]);
-        tile.set(at, x);
+        Rgb<Floats> y = changed.get(at);
+        for (int c = 0; c < 3; ++c) {
+          y[c] = 1.0f / (1.0f + Math::exp2(Math::clamp(-2 * kLog2E * y[c], -64, 64)));
+        }
+        changed.set(at, y);
       }
+      fade_in(changed, fade, tile);
     };
   });
 }

@@ -34,11 +34,19 @@ void log_affine_backward(const Launch& launch, const Tensor& images,
 [[gnu::weak]] void combine(const Launch& launch, const Tensor& amounts, const Tensor& out,
                            const StainSpace& space);
 
-// Affine mixes with a curve between each two: a power, which goes on straight below its knee. The
-// change fades out as green rises from `fade_from` to `fade_to`.
+// The next two fade their change out as a pixel's green rises between these.
+struct Fade {
+  float from, to;
+};
+
+// Affine mixes with a curve between each two: a power, which goes on straight below its knee.
 [[gnu::weak]] bool chain(const Launch& launch, const Tensor& images, const Tensor& out,
                          const Tensor& mixes,   // (N, K + 1, 4, 3): a matrix, then a bias
                          const Tensor& curves,  // (K, 3): exponent, positive knee, slope
-                         float fade_from, float fade_to);
+                         const Fade& fade);
+
+// The colours (tanh(logits) + 1) / 2, from floats with the images' shape and any strides.
+[[gnu::weak]] bool paint(const Launch& launch, const Tensor& images, const Tensor& out,
+                         const Tensor& logits, const Fade& fade);
 
 }  // namespace hpkern::color

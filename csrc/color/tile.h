@@ -142,6 +142,7 @@ struct Tile {
 
   alignas(simd::kBytes) float planes[3][kPixels];
   int count;
+  int64_t start;  // the first pixel that was read
 
   HPKERN_INLINE Rgb<Floats> get(int at) const {
     return {simd::load<kLanes>(planes[0] + at), simd::load<kLanes>(planes[1] + at),
@@ -154,6 +155,7 @@ struct Tile {
 
   // Takes the pixels from `first` on, as many as fit, and fills the last vector with zeros.
   void read(const View& view, int64_t image, int64_t first) {
+    start = first;
     count = std::min<int64_t>(kPixels, view.pixels - first);
     if (count % kLanes) set(count / kLanes * kLanes, {});
     dispatch_pixels(view.dtype, [&]<class T>() {

@@ -20,7 +20,7 @@ _COLOUR_STEPS = {
 GROUPS = ("basic", "morphology", "bc", *_COLOUR_STEPS)
 """The names that `augmentation` takes."""
 
-_CPU_PIXELS_AT_ONCE = 1 << 19  # so that the steps find each other's results in the cache
+_CPU_PIXELS_AT_ONCE = 1 << 17  # so that the steps meet in the cache; tuned on Zen 5
 _LONGEST_WARPED_SIDE = 1 << 14  # the elastic field's weights grow with its square
 
 

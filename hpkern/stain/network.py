@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from hpkern._runtime.memory import with_huge_pages
+from hpkern.ops.color import cpu_only
 from hpkern.stain import pixels, restoration
 from hpkern.stain.normalizer import Normalizer
 from hpkern.stain.unet import REACH, STRIDE, UNet
@@ -69,17 +70,22 @@ class Network(Normalizer):
                 singles if images.is_cpu else groups, _spans(height), _spans(width)
             ):
                 seen, kept, target = zip(rows, columns, strict=True)
-                painted = self._repaint(images[group, :, *seen], kept)
-                pixels.store_levels(out[group, :, *target], painted)
+                self._repaint(images[group, :, *seen], kept, out[group, :, *target])
         return out
 
-    def _repaint(self, window: Tensor, kept: tuple[slice, slice]) -> Tensor:
-        levels = pixels.to_levels(window).view(window.shape)
-        inside = levels[:, :, *kept]
-        if inside[:, 1].amin() >= pixels.GLASS_LEVEL:
-            return inside
-        painted = self._frozen[window.device](levels.div(127.5).sub_(1))[:, :, *kept].contiguous()
-        return pixels.spare_glass(inside, painted.add_(1).mul_(127.5))
+    def _repaint(self, window: Tensor, kept: tuple[slice, slice], out: Tensor) -> None:
+        inside = window[:, :, *kept]
+        if pixels.is_all_glass(inside):
+            out.copy_(inside.clamp(0, 1) if inside.is_floating_point() else inside)
+            return
+        x = pixels.to_levels(window).view(window.shape).div_(127.5).sub_(1)
+        logits = self._frozen[window.device](x)[:, :, *kept]
+        if cpu_only.has_cpu_kernel(inside):
+            out.copy_(cpu_only.paint(inside, logits, pixels.FADE))
+            return
+        painted = logits.contiguous().tanh_().add_(1).mul_(127.5)
+        levels = pixels.to_levels(inside).view(inside.shape)
+        pixels.store_levels(out, pixels.spare_glass(levels, painted))
 
     def get_extra_state(self) -> dict[str, Any]:
         own = {"width": self.width, "steps": self.steps, "fitted": self.is_fitted}

@@ -17,6 +17,7 @@ from hpkern._runtime.memory import with_huge_pages
 # Haematoxylin and eosin both absorb green most. Tissue has Macenko's density of 0.15 or more there.
 TISSUE_LEVEL = 240 * math.exp(-0.15) - 1
 GLASS_LEVEL = 230
+FADE = TISSUE_LEVEL / 255, GLASS_LEVEL / 255  # `spare_glass`, for the kernels
 FEWEST_PIXELS = 16
 
 _LEAST_SHARE = 0.01
@@ -77,6 +78,10 @@ def _is_not_dim_glass(images: Tensor) -> Tensor:
     darkest, palest, tint = (_as_stored(each, images) for each in _DIM_GLASS)
     within = green.clamp(darkest, palest)
     return (within != green) | (torch.maximum(red, blue) > within + tint)
+
+
+def is_all_glass(images: Tensor) -> bool:
+    return bool(images[:, 1].amin().item() >= _as_stored(GLASS_LEVEL, images))
 
 
 def is_tissue(levels: Tensor) -> Tensor:

@@ -99,8 +99,7 @@ def _in_one_pass(images: Tensor, matrix: np.ndarray, bias: np.ndarray) -> Tensor
         mixes[:, step, :3] = each
     mixes[:, 0, 3], mixes[:, 2, 3], mixes[:, 4, 3] = _SRGB_SHIFT, bias, -_SRGB_SHIFT / 255
     chain = map(torch.from_numpy, (mixes, np.array(_CURVES, np.float32)))
-    fade = pixels.TISSUE_LEVEL / 255, pixels.GLASS_LEVEL / 255
-    return on_batch(cpu_only.chain, images, *chain, fade)
+    return on_batch(cpu_only.chain, images, *chain, pixels.FADE)
 
 
 def _statistics(lab: Tensor, weights: Tensor) -> np.ndarray:

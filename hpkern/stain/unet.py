@@ -52,7 +52,7 @@ class UNet(nn.Module):
         return x
 
     def frozen(self, device: torch.device) -> "UNet":
-        """A float32 copy for inference, with the batch norms folded into the convolutions."""
+        """A float32 copy for inference, with the batch norms folded in, and without the tanh."""
         unet: Any = copy.deepcopy(self).to(device, torch.float32).requires_grad_(False).eval()
         for down in unet.down:
             down[0] = fuse_conv_bn_eval(down[0], down.pop(1))
@@ -61,6 +61,7 @@ class UNet(nn.Module):
             up.coarse, up.skip = (fuse_conv_bn_eval(each, norm) for each in (up.coarse, up.skip))
         for up in unet.up:
             up.frozen_kernel = up.kernel()
+        unet.after[-1] = nn.Identity()
         return unet
 
 

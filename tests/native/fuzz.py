@@ -4,6 +4,7 @@ Calls are checked against the reference where their values are ordinary. Otherwi
 but must not crash. Each call is printed first, so that the last line names a crash.
 """
 
+import functools
 import math
 import random
 
@@ -12,6 +13,7 @@ import torch
 import hpkern
 from hpkern import functional as HF
 from hpkern.check.case import Case, error
+from hpkern.stain.unet import UNet
 
 FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 SIZES = (1, 1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 33, 65)
@@ -98,6 +100,13 @@ def colours(poisoned):
     return lambda *inputs: function(*inputs, **options), inputs, (function.__name__, options), True
 
 
+@functools.cache
+def fitted_normalizers():
+    template = torch.linspace(0, 0.8, 192).view(8, 8, 3).movedim(-1, 0)
+    network = hpkern.stain.Network().adopt(UNet(1))
+    return hpkern.stain.Reinhard().fit(template).fit_source(template**2), network
+
+
 def cpu_only(poisoned):
     """The kernels that stand in for steps of PyTorch."""
     dtype, seed = random.choice([torch.uint8] * 2 + [*FLOATS]), random.randrange(1000)
@@ -115,15 +124,12 @@ def cpu_only(poisoned):
     def separate_and_combine(images):
         return HF.combine_stains(laid_out(HF.separate_stains(images)), dtype=dtype)
 
-    def reinhard(images):
+    def normalize(images):
         return normalizer(images)
 
-    normalizer = (
-        hpkern.stain.Reinhard().fit(torch.rand(3, 8, 8)).fit_source(torch.rand(3, 8, 8) ** 2)
-    )
-    function = random.choice(
-        [augment, augment, reinhard, separate_and_combine, hpkern.relevance_index]
-    )
+    normalizer = random.choice(fitted_normalizers())
+    functions = augment, augment, normalize, separate_and_combine, hpkern.relevance_index
+    function = random.choice(functions)
     return function, [images], (function.__name__, group), True
 
 

@@ -6,9 +6,11 @@ from hypothesis import strategies as st
 from PIL import Image
 from torch.nn import functional as F
 
+import hpkern
 from hpkern.data.images import read_image
 from hpkern.stain import Network, Normalizer, network, restoration
 from hpkern.stain.unet import REACH, STRIDE, UNet, UpConvolution, pad
+from tests.conftest import CPU_BACKENDS
 
 PINK, PURPLE = torch.tensor([[220.0, 130, 180], [90, 50, 140]]).view(2, 3, 1, 1)
 
@@ -40,7 +42,15 @@ def test_the_folded_kernel_is_upsampling_and_a_convolution(height, width):
 
 def test_the_frozen_copy_is_the_same_network(fitted):
     x = torch.rand(2, 3, 40, 33)
-    torch.testing.assert_close(fitted.unet.frozen(x.device)(x), fitted.unet.eval()(x))
+    torch.testing.assert_close(fitted.unet.frozen(x.device)(x).tanh(), fitted.unet.eval()(x))
+
+
+@pytest.mark.parametrize("backend", CPU_BACKENDS, indirect=True)
+def test_the_kernel_paints_as_pytorch_does(fitted, backend):
+    images = torch.rand(2, 3, 30, 43).mT
+    with hpkern.use_backend("reference"):
+        expected = fitted(images)
+    torch.testing.assert_close(fitted(images), expected)
 
 
 def test_loading_replaces_the_weights_that_run(fitted):

@@ -1,4 +1,4 @@
-"""Launching the kernels that only the CPU has, on batches."""
+"""Launching the kernels that only the CPU has, on batches. See csrc/color/kernels.h."""
 
 import torch
 from torch import Tensor
@@ -27,6 +27,9 @@ def combine(amounts: Tensor, density: str, stains: tuple[float, ...], dtype: tor
 
 
 def chain(images: Tensor, mixes: Tensor, curves: Tensor, fade: tuple[float, float]) -> Tensor:
-    """See csrc/color/kernels.h."""
     kernel = backends.kernels("cpu", "color").chain
-    return mapped(kernel, images, images.dtype, mixes, curves, *fade)
+    return mapped(kernel, images, images.dtype, mixes, curves, fade)
+
+
+def paint(images: Tensor, logits: Tensor, fade: tuple[float, float]) -> Tensor:
+    return mapped(backends.kernels("cpu", "color").paint, images, images.dtype, logits, fade)
