@@ -13,6 +13,7 @@ import SimpleITK as sitk
 import torch
 import torch.nn.functional as F
 
+from benchmarks import plain_commands
 from hpkern.data.itk_fields import apply_field, write_field
 from hpkern.data.volume_files import read_labels, read_volume, write_volume
 from hpkern.data.volumes import Grid, normalize, resample
@@ -37,18 +38,7 @@ def align():
 
 
 def itk_align():
-    """One search by correlation from the centres of mass, on copies of about 40³ voxels."""
-    factor = max(1, round(np.prod(itk_fixed.GetSize()) ** (1 / 3) / 40))
-    small = [sitk.BinShrink(image, [factor] * 3) for image in (itk_fixed, itk_moving)]
-    search = sitk.ImageRegistrationMethod()
-    search.SetInitialTransform(sitk.CenteredTransformInitializer(*small, sitk.AffineTransform(3)))
-    search.SetMetricAsCorrelation()
-    search.SetInterpolator(sitk.sitkLinear)
-    search.SetOptimizerAsRegularStepGradientDescent(1.0, 1e-2, 40, gradientMagnitudeTolerance=1e-8)
-    search.SetOptimizerScalesFromPhysicalShift()
-    search.SetShrinkFactorsPerLevel([2, 1])
-    search.SetSmoothingSigmasPerLevel([1, 0])
-    return search.Execute(*small)
+    return plain_commands.align(itk_moving, itk_fixed)
 
 
 def by_itk(image, transform, interpolator=sitk.sitkLinear):

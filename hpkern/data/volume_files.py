@@ -31,7 +31,14 @@ FOREIGN_FORMATS = {".dcm": "DICOM", ".nrrd": "NRRD", ".mha": "MetaImage", ".mhd"
 IMAGE_KEYS = ("vol", "image", "img", "data", "arr_0")
 LABEL_KEYS = ("seg", "label", "labels", "mask")
 
-_DAMAGE = (EOFError, zlib.error, zlib_ng.error, zipfile.BadZipFile, WrapStructError)
+_DAMAGE = (
+    EOFError,
+    zlib.error,
+    zlib_ng.error,
+    gzip_ng.BadGzipFile,
+    zipfile.BadZipFile,
+    WrapStructError,
+)
 _SLICES_AT_ONCE = 16  # fastest of 8 to 256, for 160×192×224 in float32 on Zen 5
 _MILLIMETRES = {1: 1000.0, 3: 0.001}  # NIfTI's codes for metres and micrometres
 _PLACEMENT = (
@@ -52,7 +59,7 @@ def read_volume(path: str | Path, item: int | None = None) -> Volume:
     with naming(path):
         values, affine, header = _read(Path(path), IMAGE_KEYS, item)
         with np.errstate(over="ignore"):
-            values = np.require(values, np.float32, "CW")
+            values = np.require(values, np.float32, ["C", "W"])
         if not np.isfinite(values).all():
             missing = np.isnan(values)
             if infinite := np.isinf(values).sum():
@@ -81,7 +88,7 @@ def read_labels(
         low, high = int(values.min()), int(values.max())
         if low < 0 or high >= 2**31:
             raise ValueError(f"labels must lie between 0 and 2³¹ - 1, got {low} to {high}")
-        values = np.require(values, np.uint8 if high < 256 else np.int32, "CW")
+        values = np.require(values, np.uint8 if high < 256 else np.int32, ["C", "W"])
     labels = Volume(torch.from_numpy(values), affine, header)
     if image is None:
         return labels
@@ -167,7 +174,7 @@ def naming(path: str | Path) -> Iterator[None]:
         yield
     except FileNotFoundError as error:
         raise ValueError(f"cannot read {path}: {error.filename or 'it'} is missing") from error
-    except (*_DAMAGE, gzip_ng.BadGzipFile) as error:
+    except _DAMAGE as error:
         raise ValueError(f"cannot read {path}: it is truncated or damaged ({error})") from error
     except (OSError, ValueError, OverflowError, HeaderDataError, MGHError) as error:
         raise ValueError(f"cannot read {path}: {error}") from error
