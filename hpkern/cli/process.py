@@ -9,7 +9,11 @@ from hpkern.cli import app
 
 _APPLYING = ("explain", "register", "segment", "stain")
 # Importing MONAI imports whichever of these are installed, which takes over three seconds.
-_OPTIONAL_IN_MONAI = ("matplotlib", "pandas", "scipy", "skimage", "sklearn", "torchvision")
+# The rest of SciPy stays, because nibabel reads SPM's .mat files with it.
+_OPTIONAL_IN_MONAI = (
+    *("matplotlib", "pandas", "skimage", "sklearn", "torchvision"),
+    *("scipy.ndimage", "scipy.optimize", "scipy.signal", "scipy.spatial", "scipy.stats"),
+)
 
 
 def main() -> None:

@@ -1,6 +1,7 @@
 """Reading and writing 3D images and label maps."""
 
 import contextlib
+import gzip
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -31,14 +32,7 @@ FOREIGN_FORMATS = {".dcm": "DICOM", ".nrrd": "NRRD", ".mha": "MetaImage", ".mhd"
 IMAGE_KEYS = ("vol", "image", "img", "data", "arr_0")
 LABEL_KEYS = ("seg", "label", "labels", "mask")
 
-_DAMAGE = (
-    EOFError,
-    zlib.error,
-    zlib_ng.error,
-    gzip_ng.BadGzipFile,
-    zipfile.BadZipFile,
-    WrapStructError,
-)
+_BAD_STREAM: Any = (zlib.error, zlib_ng.error, gzip.BadGzipFile, zipfile.BadZipFile)
 _SLICES_AT_ONCE = 16  # fastest of 8 to 256, for 160×192×224 in float32 on Zen 5
 _MILLIMETRES = {1: 1000.0, 3: 0.001}  # NIfTI's codes for metres and micrometres
 _PLACEMENT = (
@@ -174,7 +168,7 @@ def naming(path: str | Path) -> Iterator[None]:
         yield
     except FileNotFoundError as error:
         raise ValueError(f"cannot read {path}: {error.filename or 'it'} is missing") from error
-    except _DAMAGE as error:
+    except (EOFError, WrapStructError, *_BAD_STREAM) as error:
         raise ValueError(f"cannot read {path}: it is truncated or damaged ({error})") from error
     except (OSError, ValueError, OverflowError, HeaderDataError, MGHError) as error:
         raise ValueError(f"cannot read {path}: {error}") from error

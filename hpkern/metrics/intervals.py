@@ -51,7 +51,7 @@ def bootstrap(
     """Percentile intervals from drawing whole groups, such as patients, with replacement.
 
     Plain percentiles are too close together for few groups, so they are moved outwards to where a
-    t interval would reach (the expanded percentile interval of Hesterberg 2015).
+    t interval would reach (Hesterberg's expanded percentile interval).
 
     Args:
         statistics: Takes (B, N) weights, how often each of B resamples holds each case, and gives

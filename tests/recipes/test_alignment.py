@@ -1,10 +1,11 @@
 import numpy as np
 import pytest
+from hypothesis import given, settings
 from nibabel.affines import apply_affine
 
 from hpkern.data.volumes import Volume, resample
 from hpkern.recipes.registration.alignment import find_alignment
-from tests.data.volume_samples import affine, centred, head, noise
+from tests.data.volume_samples import affine, centred, grids, head, noise
 
 
 def largest_error(found, true):
@@ -43,3 +44,10 @@ def test_unrelated_images_and_slivers_do_not_convince():
     fixed, _ = head()
     assert not find_alignment(noise(fixed.grid), fixed, np.eye(4)).is_convincing
     assert not find_alignment(resample(fixed, centred((6, 6, 6))), fixed, np.eye(4)).is_convincing
+
+
+@settings(max_examples=10)
+@given(grids(), grids())
+def test_any_grids_give_a_map_that_neither_flattens_nor_mirrors(moving, fixed):
+    alignment = find_alignment(noise(moving), noise(fixed, 1), np.eye(4))
+    assert np.linalg.det(alignment.matrix) > 0 and np.isfinite(alignment.agreement)

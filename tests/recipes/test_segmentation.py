@@ -78,7 +78,8 @@ def test_segment_labels_a_volume_in_its_own_grid(run, tmp_path):
 
 
 def test_segment_imports_only_what_it_uses(run, tmp_path):
-    source, out = write_set(tmp_path).with_name("image0.nii.gz"), tmp_path / "labels.nii"
+    source, out = tmp_path / "spm.img", tmp_path / "labels.nii"
+    nib.Spm2AnalyzeImage(blocks(0)[0], np.eye(4)).to_filename(source)  # which needs SciPy
     done = python("-X", "importtime", "-m", "hpkern", "segment", "--cpu", run, source, "--out", out)
     assert done.returncode == 0, done.stderr
     assert (nib.load(out).get_fdata() == blocks(0)[1]).mean() > 0.97
