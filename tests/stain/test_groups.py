@@ -170,7 +170,7 @@ def test_which_steps_each_group_has(name, monkeypatch):
     )
     colour = torch.tensor([0.55, 0.35, 0.45]).view(3, 1, 1)
     with hpkern.use_backend("reference"):
-        result = augmentation(name)(colour.expand(200, 3, 32, 32))
+        result = augmentation(name)(colour.expand(128, 3, 32, 32))  # in one part
     red, green, blue = result.mean((2, 3)).T
     change_of_hue = (red + green - 2 * blue).std()  # brightness and contrast keep this at zero
     assert len(resamplings) == (name != "basic")
