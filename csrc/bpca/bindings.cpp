@@ -4,8 +4,8 @@
 
 namespace pybind11::detail {
 
-// A tensor or None, or (volume, then for each of its last four axes (count, kernel, step, padding,
-// dilation)).
+// A tensor or None, or (volume, tiles, four axes), where an axis is (the volume's dimension, count,
+// kernel, step, padding, dilation).
 template <>
 struct type_caster<hpkern::bpca::Windows> {
   PYBIND11_TYPE_CASTER(hpkern::bpca::Windows, const_name("Tensor | tuple"));
@@ -14,18 +14,18 @@ struct type_caster<hpkern::bpca::Windows> {
     if (!isinstance<tuple>(source)) {
       return source.is_none() || hpkern::dlpack::read(source.ptr(), value);
     }
+    using Axis = std::tuple<int, int64_t, int64_t, int64_t, int64_t, int64_t>;
     const auto fields = reinterpret_borrow<tuple>(source);
-    const hpkern::Tensor& volume = value.volume = fields[0].cast<hpkern::Tensor>();
-    value.is_view = false;
+    const auto volume = fields[0].cast<hpkern::Tensor>();
+    value.tiles = fields[1].cast<bool>();
     value.data = volume.data, value.dtype = volume.dtype, value.dims = 8;
-    value.size[0] = volume.size[0];
+    value.size[0] = volume.size[0], value.stride[0] = volume.stride[0];
     value.size[5] = value.size[6] = value.size[7] = 1;
-    for (int axis = 1; axis <= 4; ++axis) {
-      const auto [count, kernel, step, padding, dilation] =
-          fields[axis].cast<std::tuple<int64_t, int64_t, int64_t, int64_t, int64_t>>();
-      value.axes[axis - 1] = {volume.size[axis], volume.stride[axis], kernel, step, padding,
-                              dilation};
-      value.size[axis] = count;
+    for (int axis = 0; axis < 4; ++axis) {
+      const auto [dim, count, kernel, step, padding, dilation] = fields[2 + axis].cast<Axis>();
+      const int64_t size = volume.size[dim], stride = size > 1 ? volume.stride[dim] : 1;
+      value.axes[axis] = {size, stride, kernel, step, padding, dilation};
+      value.size[1 + axis] = count;
       value.size[5] *= kernel;
     }
     return true;

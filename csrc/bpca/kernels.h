@@ -15,16 +15,15 @@
 
 namespace hpkern::bpca {
 
-// x or out. Besides a view of blocks, the CPU takes any windows of a volume: a position outside it
-// stands for the nearest voxel, and `out` is added to. They have a view's sizes, but no strides.
+// x or out. A GPU takes a view of blocks. The CPU takes any windows of a volume, which have a
+// view's sizes and its first stride: a position outside the volume stands for the nearest voxel.
 struct Windows : Tensor {
   struct Axis {
     int64_t size, stride;                     // the volume's
     int64_t kernel, step, padding, dilation;  // the windows'
   };
 
-  bool is_view = true;
-  Tensor volume;  // (N, A0, A1, A2, A3) voxels
+  bool tiles = true;  // if not, `out` is added to
   Axis axes[4] = {};
 };
 

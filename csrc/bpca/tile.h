@@ -1,99 +1,211 @@
-// Moving runs of blocks between a tensor of any type and layout and a tile in the L1 cache, where
-// each tap is one row of Real values. The arithmetic of cpu.cpp sees only tiles.
+// Walking the windows of a volume where they lie, whatever its strides. The windows along the
+// innermost axis are a row. A row is cut into slots, whose lines are one vector each (packing.h),
+// and a tile is a box of consecutive slots, which a pass works on in the L1 cache.
 #pragma once
 
-#include <memory>
-#include <vector>
-
-#include "bpca/kernels.h"
-#include "bpca/math.h"
-#include "common/simd.h"
+#include "bpca/packing.h"
 
 namespace hpkern::bpca {
 
-inline constexpr int kTileBlocks = 512;  // 16 KiB for 8 float32 taps
-inline constexpr int kSlab = 4;          // taps that the arithmetic holds in registers together
-
-// The processor's own prefetcher loses track of a block's interleaved rows. On Zen 5, at
-// 32 x 80 x 96 x 112, prefetching this far ahead halves the time of a pass.
-inline constexpr uintptr_t kAhead = 2048, kLine = 64;
-
-HPKERN_INLINE void prefetch(uintptr_t address) {
-  __builtin_prefetch(reinterpret_cast<void*>(address));
+// The element may lie outside the tensor.
+template <class T>
+HPKERN_INLINE void prefetch(const T* values, int64_t index) {
+  __builtin_prefetch(
+      reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(values) + index * sizeof(T)));
 }
 
-// Keeps memory busy during the long arithmetic of the moments, by going on where its read left off.
-struct Lookahead {
-  uintptr_t next = 0, streams[4] = {};  // byte offsets of taps that lie far apart
-  int count = 0;
+// Consecutive tiles of one sample.
+struct Run {
+  int64_t sample, begin, end;
+};
 
-  HPKERN_INLINE void step() {
-    for (int i = 0; i < count; ++i) prefetch(next + streams[i]);
-    next += kLine;
+// How a slot lies in its row. Only those at a row's ends differ from the others.
+template <class R>
+struct Cut {
+  Indices<R> filled;                // a mask of the lanes that hold a block
+  Indices<R> gather;                // the element that each lane stands for
+  std::vector<Indices<R>> scatter;  // the lanes that each element is the sum of, or -1
+  int blocks, lanes, span;          // the span is in elements
+  bool is_in_order;                 // whether `gather` leaves the lanes as they are
+};
+
+template <class R>
+struct Slot {
+  int index, first_block;  // within the tile
+  const Cut<R>& cut;
+
+  HPKERN_INLINE Vec<R> masked(Vec<R> values) const {
+    return simd::bit_cast<R>(reinterpret_cast<Indices<R>>(values) & cut.filled);
   }
 };
 
 template <class R>
 class Tile {
  public:
-  static constexpr int kPitch = kTileBlocks + 16;  // rows 4 KiB apart would share cache sets
+  Tile(const Windows& x, const Packing<R>& packing, int most_slots);
 
-  // Rows past the last tap, up to a whole slab, hold zeros.
-  explicit Tile(int taps) : taps(taps), rows_(ceil_div(taps, kSlab) * kSlab) {}
+  void start(Run run);
+  bool next();  // moves to the run's next tile, if there is one
 
-  R* operator[](int tap) { return rows_[tap].values; }
+  // Calls body(slot, values) with `Lines` lines of each slot. Lanes that hold no block hold junk.
+  template <class T, int Lines, class Body>
+  HPKERN_INLINE void read(int first_line, Body body) const {
+    walk<T, Lines>(first_line, [&](Slot<R> slot, auto line, bool is_roomy) HPKERN_INLINE_LAMBDA {
+      Vec<R> values[Lines];
+      if (is_roomy) [[likely]] {
+        for (int i = 0; i < Lines; ++i) values[i] = simd::load<kLanes<R>>(line(i));
+      } else {
+        for (int i = 0; i < Lines; ++i) values[i] = simd::load_first(line(i), slot.cut.span);
+      }
+      if (!slot.cut.is_in_order) [[unlikely]] {
+        for (int i = 0; i < Lines; ++i) values[i] = simd::permute(values[i], slot.cut.gather);
+      }
+      body(slot, values);
+    });
+  }
 
-  const int taps;
-  int count = 0;  // blocks held
-  Lookahead ahead;
+  // Has body(slot, values) fill the lines, for blocks that tile a dense volume.
+  template <class T, int Lines, class Body>
+  HPKERN_INLINE void write(int first_line, Body body) const {
+    walk<T, Lines>(first_line, [&](Slot<R> slot, auto line, bool) HPKERN_INLINE_LAMBDA {
+      Vec<R> values[Lines];
+      body(slot, values);
+      simd::storing_first<T>(slot.cut.span, [&](auto store) HPKERN_INLINE_LAMBDA {
+        simd::unrolled<Lines>([&]<int I>() HPKERN_INLINE_LAMBDA { store(line(I), values[I]); });
+      });
+    });
+  }
+
+  // The same for any windows, by adding to the volume.
+  template <int Lines, class Body>
+  HPKERN_INLINE void add(int first_line, Body body) const {
+    // A load would wait long for the store of a neighbour that it overlaps.
+    walk<R, Lines, 2>(first_line, [&](Slot<R> slot, auto line, bool is_roomy) HPKERN_INLINE_LAMBDA {
+      Vec<R> values[Lines];
+      body(slot, values);
+      if (!slot.cut.is_in_order) {
+        Vec<R> sums[Lines] = {};
+        for (const Indices<R> lanes : slot.cut.scatter) {
+          for (int i = 0; i < Lines; ++i) {
+            sums[i] += lanes < 0 ? 0 : simd::permute(values[i], lanes & (kLanes<R> - 1));
+          }
+        }
+        for (int i = 0; i < Lines; ++i) values[i] = sums[i];
+      }
+      const int span = slot.cut.span;
+      simd::storing_first<R>(span, [&](auto store) HPKERN_INLINE_LAMBDA {
+        simd::unrolled<Lines>([&]<int I>() HPKERN_INLINE_LAMBDA {
+          store(line(I), values[I] + (is_roomy ? simd::load<kLanes<R>>(line(I))
+                                               : simd::load_first(line(I), span)));
+        });
+      });
+    });
+  }
+
+  // One line of the tile's first slot.
+  template <class T>
+  Vec<R> first_slot(int line) const {
+    const int64_t at = sheets_[0].start + tables_[sheets_[0].table + line] + places_[0].offset;
+    const Cut<R>& cut = *places_[0].cut;
+    return simd::permute(simd::load_first(static_cast<T*>(data_) + at, cut.span), cut.gather);
+  }
+
+  int64_t tiles_per_sample;
+  int64_t sample = 0, first_block = 0;
+  int slots = 0, blocks = 0;
 
  private:
-  struct alignas(64) Row {
-    R values[kPitch];
+  // Its windows from `first_inside` to `end_inside` lie inside the volume.
+  struct Axis : Windows::Axis {
+    int64_t count, first_inside, end_inside;
+
+    Axis(const Windows::Axis& axis = {1, 1, 1, 1, 0, 1}, int64_t count = 1);
+    bool holds(int64_t window) const { return first_inside <= window && window < end_inside; }
+    int64_t origin(int64_t window) const { return (window * step - padding) * stride; }
+    int64_t offset(int64_t window, int64_t tap) const;
   };
-  std::vector<Row> rows_;
-};
 
-// A tensor of blocks, or of scores, which are blocks of one tap.
-template <class R>
-class Blocks {
- public:
-  virtual ~Blocks() = default;
-  virtual R first_block(int64_t sample, int tap) const = 0;
-  virtual void read(int64_t sample, int64_t first, int count, Tile<R>& tile) const = 0;
-  virtual void write(int64_t sample, int64_t first, Tile<R>& tile) const = 0;
-};
+  struct Place {
+    int64_t offset;
+    const Cut<R>* cut;
+    int first_block;
+  };
 
-// These take the storage types whose Real is R.
-template <class R>
-std::unique_ptr<const Blocks<R>> open_view(const Tensor& view);  // null if the tensor is absent
+  // Slots at the first of `places_` from `start`, with lines at the offsets from `table` on.
+  struct Sheet {
+    int64_t start;
+    int slots, table, first_slot, first_block;
+  };
 
-template <class R>
-std::unique_ptr<const Blocks<R>> open_windows(const Windows& windows);
+  Cut<R> cut_at(int64_t column, bool adds) const;
+  void place_columns(int64_t first, int64_t end);
+  int add_table(bool is_inside);
+  int64_t origin() const;
 
-template <class R>
-std::unique_ptr<const Blocks<R>> open(const Windows& x) {
-  return x.is_view ? open_view<R>(x) : open_windows<R>(x);
-}
-
-// Makes the Kind<T> of a tensor's storage type.
-template <template <class> class Kind, class R, class Source>
-std::unique_ptr<const Blocks<R>> make_blocks(const Source& source) {
-  std::unique_ptr<const Blocks<R>> blocks;
-  dispatch_float(source.dtype, [&]<class T>() {
-    if constexpr (std::is_same_v<Real<T>, R>) blocks = std::make_unique<Kind<T>>(source);
-  });
-  if (!blocks) throw std::invalid_argument("float64 tensors cannot be mixed with others");
-  return blocks;
-}
-
-// The offset of a tensor's furthest element.
-inline int64_t last_element(const Tensor& tensor) {
-  int64_t last = 0;
-  for (int axis = 0; axis < tensor.dims; ++axis) {
-    last += (tensor.size[axis] - 1) * tensor.stride[axis];
+  // Calls body(slot, a function that gives a line's address, whether a vector from each is within
+  // the volume).
+  template <class T, int Lines, int Rounds = 1, class Body>
+  HPKERN_INLINE void walk(int first_line, Body body) const {
+    const int64_t ahead = to_next_tile_;
+    const Place* const places = places_.data();
+    for (const Sheet sheet : sheets_) {
+      const int64_t* const table = &tables_[sheet.table];
+      T* lines[Lines];
+      for (int i = 0; i < Lines; ++i)
+        lines[i] = static_cast<T*>(data_) + (sheet.start + table[first_line + i]);
+      const int64_t last_roomy = extent_ - kLanes<R> - sheet.start - table[packing_.lines - 1];
+      for (int round = 0; round < Rounds; ++round) {
+        for (int index = round; index < sheet.slots; index += Rounds) {
+          const Place place = places[index];
+          // The processor's own prefetcher loses track of a block's interleaved rows.
+          for (int i = 0; i < Lines; ++i) prefetch(lines[i], place.offset + ahead);
+          body(
+              Slot<R>{sheet.first_slot + index, sheet.first_block + place.first_block, *place.cut},
+              [&](int i) HPKERN_INLINE_LAMBDA { return lines[i] + place.offset; },
+              place.offset <= last_roomy);
+        }
+      }
+    }
   }
-  return last;
-}
+
+  static constexpr int kColumns = 4;  // the axis after the outer ones
+
+  const Packing<R>& packing_;
+  void* data_;
+  int64_t sample_stride_, extent_ = 1;
+  Axis outer_[kColumns], inner_;
+  std::vector<Cut<R>> cuts_;  // of each column, except for `repeats_` after `first_alike_`
+  int64_t first_alike_, repeats_;
+
+  // A tile is up to `units_` steps along the axis `level_`, and the whole of the axes within.
+  int64_t counts_[kColumns + 1], units_, unit_slots_ = 1, unit_blocks_;
+  int level_ = kColumns;
+  std::vector<Place> places_;
+
+  int64_t index_[kColumns + 1], tiles_left_, to_next_tile_;
+  std::vector<Sheet> sheets_;
+  std::vector<int64_t> tables_;
+};
+
+// One score for each block, in a tensor of any type and strides, moved a tile at a time.
+template <class R>
+class Scores {
+ public:
+  Scores(const Tensor& tensor, int most_blocks);
+
+  explicit operator bool() const { return data_; }
+  R* values() { return values_.data(); }
+  void read(const Tile<R>& tile) { move<false>(tile); }
+  void write(const Tile<R>& tile) { move<true>(tile); }
+
+ private:
+  template <bool Writes>
+  void move(const Tile<R>& tile);
+
+  void* data_;
+  DType dtype_;
+  int64_t sample_stride_, size_[4] = {1, 1, 1, 1}, stride_[4] = {1, 0, 0, 0};  // innermost first
+  std::vector<R> values_;
+};
 
 }  // namespace hpkern::bpca

@@ -125,7 +125,7 @@ HPKERN_INLINE V interleave(const V (&vectors)[Count]) {
 // Lane i of the result is values[lanes[i]].
 template <class V, class Indices>
 HPKERN_INLINE V permute(V values, Indices lanes) {
-#if defined(__AVX2__) && !defined(__clang__)
+#if (defined(__AVX2__) || defined(__aarch64__)) && !defined(__clang__)
   return __builtin_shuffle(values, lanes);
 #else
   V picked;
@@ -312,6 +312,43 @@ HPKERN_INLINE void for_each_vector(int64_t begin, int64_t end, Body body) {
     };
     if (begin < end) (step.template operator()<(N >> (Shift + 1))>(), ...);
   }(std::make_integer_sequence<int, __builtin_ctz(N)>{});
+}
+
+// Loads the first `count` lanes of a whole vector, and zeros after them.
+template <class T, int N = kLanes<Real<T>>>
+HPKERN_INLINE auto load_first(const T* source, int count) {
+  T lanes[N] = {};
+#ifdef __AVX512BW__
+  const __m512i bytes = _mm512_maskz_loadu_epi8(_bzhi_u64(-1, count * sizeof(T)), source);
+  std::memcpy(lanes, &bytes, sizeof lanes);
+#else
+  for (int lane = 0; lane < N; ++lane) lanes[lane] = lane < count ? source[lane] : T{};
+#endif
+  return load<N>(lanes);
+}
+
+// Calls body(a function that stores the first `count` lanes of a whole vector as T).
+template <class T, int Width = kLanes<Real<T>>, class Body>
+HPKERN_INLINE void storing_first(int count, Body body) {
+#ifndef __AVX512BW__
+  if constexpr (Width > 1) {
+    if (count < Width) return storing_first<T, Width / 2>(count, body);
+  }
+#endif
+  body([count](T* target, Vec<Real<T>> value) HPKERN_INLINE_LAMBDA {
+    T lanes[kLanes<Real<T>>];
+    store(lanes, value);
+#ifdef __AVX512BW__
+    const unsigned mask = _bzhi_u32(-1, count);
+    if constexpr (sizeof(T) == 2) _mm256_mask_storeu_epi16(target, mask, read<__m256i>(lanes));
+    if constexpr (sizeof(T) == 4) _mm512_mask_storeu_ps(target, mask, read<__m512>(lanes));
+    if constexpr (sizeof(T) == 8) _mm512_mask_storeu_pd(target, mask, read<__m512d>(lanes));
+#else
+    if constexpr (Width == kLanes<Real<T>>) return store(target, value);
+    std::memcpy(target, lanes, Width * sizeof(T));  // the two may overlap
+    std::memcpy(target + count - Width, lanes + count - Width, Width * sizeof(T));
+#endif
+  });
 }
 
 }  // namespace hpkern::simd

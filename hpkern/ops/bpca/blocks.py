@@ -3,6 +3,7 @@
 A `window` here is packed (see window.py).
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -46,23 +47,26 @@ def taps_of(window: Sequence[int]) -> int:
     return math.prod(window if len(window) == 3 else window[:12:4])
 
 
-def as_blocks(x: Tensor, window: Sequence[int], channels_last: bool) -> Any:
+def as_blocks(x: Tensor, window: Sequence[int], channels_last: bool, backend: str) -> Any:
     """View (N, C, D, H, W) as (N, four axes that count blocks in memory order, kd, kh, kw).
 
-    Windows that do not tile it have no such view, and are described as bindings.cpp reads them.
+    The CPU's kernels take any windows, described as bindings.cpp reads them.
     """
+    if backend == "cpu":
+        return x, *_described(x.shape, tuple(window), channels_last)
     n, c, d, h, w = x.shape
-    if len(window) > 3:
-        counts = counts_of((d, h, w), window)
-        axes = [(counts[i], *window[4 * i : 4 * i + 4]) for i in range(3)]
-        if channels_last:
-            return x.permute(0, 2, 3, 4, 1), *axes, (c, 1, 1, 0, 1)
-        return x, (c, 1, 1, 0, 1), *axes
     (sn, sc, sd, sh, sw), (kd, kh, kw) = x.stride(), window
     d, h, w, td, th, tw = d // kd, h // kh, w // kw, sd * kd, sh * kh, sw * kw
     if channels_last:
         return x.as_strided((n, d, h, w, c, kd, kh, kw), (sn, td, th, tw, sc, sd, sh, sw))
     return x.as_strided((n, c, d, h, w, kd, kh, kw), (sn, sc, td, th, tw, sd, sh, sw))
+
+
+@functools.lru_cache(maxsize=256)
+def _described(shape: torch.Size, window: tuple[int, ...], channels_last: bool) -> tuple[Any, ...]:
+    counts, (axes, _) = counts_of(shape, window), unpack(window)
+    channels, space = (1, shape[1], 1, 1, 0, 1), [(2 + i, counts[i], *axes[i]) for i in range(3)]
+    return len(window) == 3, *((*space, channels) if channels_last else (channels, *space))
 
 
 def as_scores(y: Tensor, component: int, rank: int, channels_last: bool) -> Tensor:

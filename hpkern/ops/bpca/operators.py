@@ -49,13 +49,14 @@ def _sum_components(
     kernel: Sequence[int],
     sizes: Sequence[int],
     channels_last: bool,
+    backend: str,
     repeat_edges: bool = False,
 ) -> Tensor:
     """The volume whose blocks `write` gives for each component of y."""
     adds = len(kernel) > 3  # to what is there, which a half type would round each time
     dtype = algebra.real_dtype(y.dtype) if adds else None
     total = with_huge_pages(empty_volume(y, y.shape[1] // rank, sizes, channels_last, dtype))
-    blocks = as_blocks(total, kernel, channels_last)
+    blocks = as_blocks(total, kernel, channels_last, backend)
     if adds:
         total.zero_()
         for component in range(rank):
@@ -65,7 +66,7 @@ def _sum_components(
     if rank > 1:
         term = with_huge_pages(torch.empty_like(total))
         for component in range(1, rank):
-            write(as_blocks(term, kernel, channels_last), component)
+            write(as_blocks(term, kernel, channels_last, backend), component)
             total += term
     fill_remainder(total, kernel, repeat_edges)
     return total
@@ -91,7 +92,7 @@ def _pool_unscaled(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     kernels, channels_last = backends.kernels(backend, "bpca"), is_channels_last(x)
     y, mean, components, spectrum = _empty_pool(x, kernel, shared, rank)
-    (groups, taps), blocks = mean.shape, as_blocks(x, kernel, channels_last)
+    (groups, taps), blocks = mean.shape, as_blocks(x, kernel, channels_last, backend)
     scores = [as_scores(y, j, rank, channels_last) for j in range(rank)]
     moments = empty_sums(scores[0], algebra.moment_entries(taps), backend)
     kernels.moments(blocks, moments, shared, None, None, None, 0)
@@ -179,7 +180,7 @@ def _pool_backward(
         if grad_components is not None:
             grad_components = grad_components * scale.view(-1, 1, 1)
     kernels = backends.kernels(backend, "bpca")
-    blocks = as_blocks(x, kernel, channels_last)
+    blocks = as_blocks(x, kernel, channels_last, backend)
     twist, offset = torch.empty_like(mean), torch.empty_like(mean)
 
     def write(target: Any, j: int) -> None:
@@ -194,7 +195,7 @@ def _pool_backward(
         )
         kernels.expand(target, scores, components, j, offset, blocks, mean, twist)
 
-    return _sum_components(write, grad, rank, kernel, x.shape[2:], channels_last)
+    return _sum_components(write, grad, rank, kernel, x.shape[2:], channels_last, backend)
 
 
 pool = define_operator(
@@ -227,7 +228,7 @@ def _project(
     backend = backends.resolve(backend, x, mean, components)
     kernels, channels_last = backends.kernels(backend, "bpca"), is_channels_last(x)
     y, total = _empty_project(x, mean, components, kernel, measure)
-    blocks, rank = as_blocks(x, kernel, channels_last), components.shape[1]
+    blocks, rank = as_blocks(x, kernel, channels_last, backend), components.shape[1]
     mean, components = None if mean is None else mean.contiguous(), components.contiguous()
     with_huge_pages(y)
     for j in range(rank):
@@ -293,7 +294,8 @@ def _expand(
     backend: str,
     repeat_edges: bool = False,
 ) -> Tensor:
-    kernels = backends.kernels(backends.resolve(backend, y, mean, components), "bpca")
+    backend = backends.resolve(backend, y, mean, components)
+    kernels = backends.kernels(backend, "bpca")
     rank, components = components.shape[1], components.contiguous()
 
     def write(target: Any, j: int) -> None:
@@ -301,7 +303,7 @@ def _expand(
         offset = None if mean is None or j else mean.contiguous()
         kernels.expand(target, scores, components, j, offset, None, None, None)
 
-    return _sum_components(write, y, rank, kernel, sizes, channels_last, repeat_edges)
+    return _sum_components(write, y, rank, kernel, sizes, channels_last, backend, repeat_edges)
 
 
 def _save_expand(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -340,7 +342,7 @@ def _expand_backward(
     kernels, channels_last = backends.kernels(backend, "bpca"), is_channels_last(grad)
     groups, rank, taps = components.shape
     grad_y, grad_mean, grad_components = _empty_expand_backward(grad, y, components, kernel)
-    blocks, components = as_blocks(grad, kernel, channels_last), components.contiguous()
+    blocks, components = as_blocks(grad, kernel, channels_last, backend), components.contiguous()
     with_huge_pages(grad_y)
     for j in range(rank):
         scores, target = (

@@ -1,0 +1,153 @@
+// The passes that sum nothing over blocks: project and expand.
+#include <optional>
+
+#include "bpca/pass.h"
+
+namespace hpkern::bpca {
+namespace {
+
+// Enough to keep the threads even, since the result does not depend on the split.
+int64_t even_chunks(const Launch& launch, const Tensor& x) {
+  return x.size[0] % launch.workers && x.size[0] < 8 * launch.workers ? launch.workers : 1;
+}
+
+// So long that only neighbours share a voxel. Their number fixes the order of its additions, so it
+// does not depend on the threads.
+template <class R>
+int64_t overlapping_chunks(const Windows& x, const Packing<R>& packing) {
+  int64_t slots = 1, reach = 0;  // in slots
+  for (int index = 0; index < 4; ++index) {
+    const Windows::Axis& axis = x.axes[index];
+    const int64_t count = x.size[1 + index], blocks = index == 3 ? packing.blocks : 1;
+    const int64_t windows = std::min((axis.kernel - 1) * axis.dilation / axis.step, count - 1);
+    reach = reach * ceil_div(count, blocks) + ceil_div(windows, blocks);
+    slots *= ceil_div(count, blocks);
+  }
+  // Rounding to whole tiles takes up to two from a chunk.
+  return std::max<int64_t>(slots / (reach + 16 * kTileSlots), 1);
+}
+
+template <class T, class R = Real<T>>
+struct Projector {
+  const Packing<R>& packing;
+  Tile<R> x;
+  Projection<R> projection;
+
+  void operator()(const Chunk& chunk) {
+    projection.start(chunk.sample);
+    chunk.for_each_run(x.tiles_per_sample, true, [&](Run run) {
+      for (x.start(run); x.next(); projection.finish(x)) {
+        for_each_slab(packing.lines, [&]<int Lines>(int line) { project<Lines>(line); });
+      }
+    });
+  }
+
+  template <int Lines>
+  [[gnu::noinline]] void project(int line) {
+    x.template read<T, Lines>(line, projection.template of_slab<Lines>(line));
+  }
+};
+
+struct Expansion {
+  const Windows &out, &x;
+  const Tensor& g;
+  Coefficients vector, offset, mean, twist;
+};
+
+template <class T, class R = Real<T>>
+class Expander {
+ public:
+  Expander(const Expansion& job, const Packing<R>& packing)
+      : job_(job),
+        packing_(packing),
+        out_(job.out, packing, kTileSlots),
+        g_(job.g, kTileSlots * packing.blocks) {
+    if (job.x) x_.emplace(job.x, packing, kTileSlots);
+  }
+
+  void operator()(const Chunk& chunk) {
+    packing_.repeat(job_.vector, chunk.sample, vector_);
+    packing_.repeat(job_.offset, chunk.sample, offset_);
+    packing_.repeat(job_.mean, chunk.sample, mean_);
+    packing_.repeat(job_.twist, chunk.sample, twist_);
+    chunk.for_each_run(out_.tiles_per_sample, true, [&](Run run) {
+      if (x_) x_->start(run);
+      for (out_.start(run); out_.next();) {
+        if (x_ && x_->next()) {
+          for_each_slab(packing_.lines, [&]<int Lines>(int line) { project<Lines>(line); });
+        }
+        g_.read(out_);
+        for_each_slab(packing_.lines, [&]<int Lines>(int line) { expand<Lines>(line); });
+      }
+    });
+  }
+
+ private:
+  template <int Lines>
+  [[gnu::noinline]] void project(int line) {
+    const Slab<R, Lines> mean(mean_, line), vector(vector_, line), twist(twist_, line);
+    x_->template read<T, Lines>(line, [&](Slot<R> slot, const auto& x) HPKERN_INLINE_LAMBDA {
+      Vec<R> turn = twist.dot(x, mean), score = vector.dot(x, mean);
+      if (line) turn += turns_[slot.index], score += scores_[slot.index];
+      turns_[slot.index] = turn, scores_[slot.index] = score;
+    });
+  }
+
+  template <int Lines>
+  [[gnu::noinline]] void expand(int line) {
+    const Slab<R, Lines> vector(vector_, line), offset(offset_, line), twist(twist_, line);
+    const R* const g = g_.values();
+    const bool has_x = x_.has_value();
+    const auto fill = [&](Slot<R> slot, Vec<R>(&out)[Lines]) HPKERN_INLINE_LAMBDA {
+      Vec<R> along = packing_.spread(g + slot.first_block);
+      for (int i = 0; i < Lines; ++i) out[i] = offset[i];
+      if (has_x) {
+        along += packing_.block_sums(turns_[slot.index]);
+        const Vec<R> score = packing_.block_sums(scores_[slot.index]);
+        for (int i = 0; i < Lines; ++i) out[i] += score * twist[i];
+      }
+      for (int i = 0; i < Lines; ++i) out[i] += along * vector[i];
+    };
+    if (job_.out.tiles) return out_.template write<T, Lines>(line, fill);
+    out_.template add<Lines>(line, fill);
+  }
+
+  const Expansion& job_;
+  const Packing<R>& packing_;
+  Tile<R> out_;
+  std::optional<Tile<R>> x_;
+  Scores<R> g_;
+  std::vector<Vec<R>> vector_, offset_, mean_, twist_;
+  Vec<R> turns_[kTileSlots], scores_[kTileSlots];  // the terms of xc . twist and of xc . v
+};
+
+}  // namespace
+
+void project(Launch launch, Windows x, Tensor y, Tensor mean, Tensor components, int j) {
+  dispatch_float(x.dtype, [&]<class T>() {
+    const Packing<Real<T>> packing(x, inner_stride(x));
+    for_each_chunk(launch, x, even_chunks(launch, x), 1, [&] {
+      return Projector<T>{
+          packing, {x, packing, kTileSlots}, {packing, kTileSlots, y, mean, {components, j}}};
+    });
+  });
+}
+
+void expand(Launch launch, Windows out, Tensor g, Tensor components, int j, Tensor offset,
+            Windows x, Tensor mean, Tensor twist) {
+  const Expansion job{out, x, g, {components, j}, offset, mean, twist};
+  const DType dtype = x ? x.dtype : out.dtype;
+  const DType real = dtype == DType::kFloat64 ? dtype : DType::kFloat32;
+  if (out.dtype != (out.tiles ? dtype : real)) {
+    throw std::invalid_argument(
+        "blocks are written in x's type, and added up in float32 or float64");
+  }
+  dispatch_float(dtype, [&]<class T>() {
+    const Packing<Real<T>> packing(out, std::max(inner_stride(out), inner_stride(x)));
+    const int64_t chunks = out.tiles ? even_chunks(launch, out) : overlapping_chunks(out, packing);
+    for_each_chunk(launch, out, chunks, out.tiles ? 1 : 2,
+                   [&] { return Expander<T>(job, packing); });
+  });
+}
+
+}  // namespace hpkern::bpca

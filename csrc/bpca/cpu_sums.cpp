@@ -1,0 +1,336 @@
+// The passes that sum over blocks: moments and correlate. Sums go from the registers, after each
+// tile, to a run's vectors, and from those to the chunk's row in float64.
+#include <cmath>
+#include <functional>
+#include <limits>
+
+#include "bpca/pass.h"
+
+namespace hpkern::bpca {
+namespace {
+
+// The sums of d and of d dᵀ over a run, where d is a block less a shift.
+template <class R>
+class Products {
+ public:
+  // With `is_dense`, slots that fill little of a vector are packed together.
+  Products(const Packing<R>& packing, bool is_dense)
+      : packing_(packing),
+        is_dense_(is_dense),
+        slab_(packing.lines <= 2                            ? 2
+              : packing.lines % 3 || packing.lines % 4 == 0 ? 4
+                                                            : 3),
+        lines_(ceil_div(packing.lines, slab_) * slab_),
+        staged_(lines_ * kPitch / kLanes<R>),
+        products_(packing.width * triangle(lines_)),
+        sums_(lines_) {}
+
+  void clear() {
+    std::fill(products_.begin(), products_.end(), Vec<R>{});
+    std::fill(sums_.begin(), sums_.end(), Vec<R>{});
+  }
+
+  // What to call with each slot of a slab and its d, which is zero in lanes without a block.
+  template <int Lines>
+  HPKERN_INLINE auto stager(int line) {
+    return [target = staged(line), least = is_dense_ ? 0 : kLanes<R>](
+               Slot<R> slot, const Vec<R>(&d)[Lines]) mutable HPKERN_INLINE_LAMBDA {
+      for (int i = 0; i < Lines; ++i) simd::store(target + i * kPitch, d[i]);
+      target += std::max(slot.cut.lanes, least);
+    };
+  }
+
+  void add_staged(const Tile<R>& tile) {
+    step_ = is_dense_ ? packing_.capacity * packing_.width : kLanes<R>;
+    end_ = is_dense_ ? tile.blocks * packing_.width : tile.slots * kLanes<R>;
+    for (int line = 0; is_dense_ && line < packing_.lines; ++line)
+      simd::store(staged(line) + end_, Vec<R>{});
+    slab_ == 2 ? add_slabs<2>() : slab_ == 3 ? add_slabs<3>() : add_slabs<4>();
+  }
+
+  double sum(int line, int tap) const { return packing_.total(sums_[line], tap); }
+
+  // Of a line's tap with the tap `by` further on in a line that is no later.
+  double product(int line, int tap, int other_line, int by) const {
+    return packing_.total(products_[by * triangle(lines_) + triangle(line) + other_line], tap);
+  }
+
+ private:
+  static constexpr int kPitch = (kTileSlots + 1) * kLanes<R>;  // a dense line ends in a zero vector
+
+  static int triangle(int side) { return side * (side + 1) / 2; }
+  R* staged(int line) { return reinterpret_cast<R*>(staged_.data()) + line * kPitch; }
+
+  template <int Slab>
+  void add_slabs() {
+    constexpr int kRows = Slab == 4 && simd::kBytes < 64 ? 2 : Slab;  // what the registers hold
+    const auto add_rotated = [&]<bool Rotates>(int by) {
+      for (int slab = 0; slab < lines_; slab += Slab) {
+        add<Slab, Slab, true, Rotates>(slab, slab, by);
+        for (int columns = 0; columns < slab; columns += Slab) {
+          for (int rows = slab; rows < slab + Slab; rows += kRows) {
+            add<kRows, Slab, false, Rotates>(rows, columns, by);
+          }
+        }
+      }
+    };
+    add_rotated.template operator()<false>(0);
+    for (int by = 1; by < packing_.width; ++by) add_rotated.template operator()<true>(by);
+  }
+
+  template <int Rows, int Columns, bool Diagonal, bool Rotates>
+  [[gnu::noinline]] void add(int row, int column, int by) {
+    const R *const lefts = staged(row), *const rights = staged(column);
+    Vec<R> products[Rows][Columns] = {}, sums[Rows] = {};
+    for (int i = 0; i < end_; i += step_) {
+      Vec<R> left[Rows];
+      for (int a = 0; a < Rows; ++a) left[a] = simd::load<kLanes<R>>(lefts + a * kPitch + i);
+      for (int b = 0; b < Columns; ++b) {
+        Vec<R> right = Diagonal ? left[b % Rows] : simd::load<kLanes<R>>(rights + b * kPitch + i);
+        if (Diagonal && !Rotates) sums[b % Rows] += right;
+        if (Rotates) right = packing_.rotate(right, by);
+        for (int a = Diagonal ? b : 0; a < Rows; ++a) products[a][b] += left[a] * right;
+      }
+    }
+#pragma GCC unroll 4
+    for (int a = 0; a < Rows; ++a) {
+      Vec<R>* const totals = &products_[by * triangle(lines_) + triangle(row + a) + column];
+#pragma GCC unroll 4
+      for (int b = 0; b < (Diagonal ? a + 1 : Columns); ++b) totals[b] += products[a][b];
+      if (Diagonal && !Rotates) sums_[row + a] += sums[a];
+    }
+  }
+
+  const Packing<R>& packing_;
+  const bool is_dense_;
+  const int slab_, lines_;  // lines past the last, up to a whole slab, hold zeros
+  int step_ = 0, end_ = 0;
+  std::vector<Vec<R>> staged_, products_, sums_;
+};
+
+struct Summation {
+  const Windows& x;
+  const Tensor &sums, &y;
+  Coefficients mean, vector;
+};
+
+template <class T, class R = Real<T>>
+class MomentSummer {
+ public:
+  MomentSummer(const Summation& job, bool shared, const Packing<R>& packing)
+      : job_(job),
+        shared_(shared),
+        packing_(packing),
+        at_{taps_of(job.x)},
+        x_(job.x, packing, tile_slots()),
+        projection_(packing, tile_slots(), job.y, job.mean, job.vector),
+        products_(packing, is_sparse()),
+        anchor_(packing.lines),
+        shift_(packing.lines),
+        means_(at_.taps) {}
+
+  void operator()(const Chunk& chunk) {
+    double* const row = chunk.zeroed_row(job_.sums);
+    const int64_t leader = shared_ ? 0 : chunk.sample;
+    read_first_block({leader, 0, 1}, anchor_);
+    if (chunk.sample == leader && chunk.index == 0) {
+      for_each_tap([&](int i, int line, int tap) { row[at_.anchor(i)] = anchor_[line][tap]; });
+    }
+    projection_.start(chunk.sample);
+    chunk.for_each_run(x_.tiles_per_sample, false, [&](Run run) { add_run(run, row); });
+  }
+
+ private:
+  int slot_blocks() const { return std::min<int64_t>(packing_.blocks, job_.x.size[4]); }
+
+  // Whether the products of empty lanes would cost more than the unaligned stores that avoid them.
+  bool is_sparse() const {
+    return (packing_.capacity - slot_blocks()) * at_.taps > 12 * packing_.capacity;
+  }
+
+  int tile_slots() const {
+    const int vectors = packing_.lines <= 9 ? kTileSlots : kTileSlots / 2;
+    return is_sparse() ? vectors * packing_.capacity / slot_blocks() : vectors;
+  }
+
+  template <class Body>
+  void for_each_tap(Body body) const {
+    for (int line = 0, i = 0; line < packing_.lines; ++line) {
+      for (int tap = 0; tap < packing_.width; ++tap) body(i++, line, tap);
+    }
+  }
+
+  void read_first_block(Run run, std::vector<Vec<R>>& block) {
+    x_.start(run), x_.next();
+    for (int line = 0; line < packing_.lines; ++line) {
+      block[line] = simd::permute(x_.template first_slot<T>(line), packing_.tap_of_lane);
+    }
+  }
+
+  // A run is summed about its first block. It is summed again, which is rare, if its squares leave
+  // float32's range, or if that block is an outlier, which would cost the others their digits.
+  void add_run(Run run, double* row) {
+    constexpr double kMostCancellation = 16;
+    read_first_block(run, shift_);
+    sum(run, 1);
+    const R size = squares_ == 0 && varies_ ? std::numeric_limits<R>::min() : std::sqrt(squares_);
+    const R scale = rescaling(size);
+    if (scale != 1) {
+      for (Vec<R>& each : shift_) each *= scale;
+      sum(run, scale);
+    }
+    if (squares_ > kMostCancellation * scatter_) {
+      for_each_tap([&](int i, int line, int tap) {
+        shift_[line] +=
+            packing_.tap_of_lane == tap ? static_cast<R>(means_[i].from_shift) : Vec<R>{};
+      });
+      sum(run, scale);
+    }
+
+    const double unscale = 1.0 / scale;
+    const int width = packing_.width;
+    row[0] += count_;
+    for_each_tap([&](int i, int line, int tap) {
+      row[at_.sum(i)] += count_ * means_[i].from_anchor * unscale;
+      for (int j = 0, other_line = 0, other_tap = 0; j <= i; ++j) {
+        const int by = other_tap < tap ? other_tap - tap + width : other_tap - tap;
+        const double product = products_.product(line, tap, other_line, by);
+        row[at_.product(i, j)] +=
+            unscale * unscale * product_about_anchor(product, count_, means_[i], means_[j]);
+        if (++other_tap == width) other_tap = 0, ++other_line;
+      }
+    });
+  }
+
+  // Takes d = x * scale - shift.
+  void sum(Run run, R scale) {
+    products_.clear();
+    count_ = squares_ = scatter_ = 0, varies_ = false;
+    for (x_.start(run); x_.next(); count_ += x_.blocks) {
+      for_each_slab(packing_.lines, [&]<int Lines>(int line) { stage<Lines>(line, scale); });
+      projection_.finish(x_);
+      products_.add_staged(x_);
+    }
+    for_each_tap([&](int i, int line, int tap) {
+      const double mean = products_.sum(line, tap) / count_,
+                   square = products_.product(line, tap, line, 0);
+      means_[i] = {mean, shift_[line][tap], double{scale} * anchor_[line][tap]};
+      squares_ += square, scatter_ += square - count_ * mean * mean;
+    });
+  }
+
+  template <int Lines>
+  [[gnu::noinline]] void stage(int line, R scale) {
+    const Slab<R, Lines> shift(shift_, line);
+    const auto project = projection_.template of_slab<Lines>(line);
+    auto keep = products_.template stager<Lines>(line);
+    const bool projects = bool(projection_);
+    Indices<R> bits = {};
+    x_.template read<T, Lines>(line, [&](Slot<R> slot, const auto& x) HPKERN_INLINE_LAMBDA {
+      if (projects) project(slot, x);
+      Vec<R> d[Lines];
+      for (int i = 0; i < Lines; ++i) {
+        d[i] = slot.masked(x[i] * scale - shift[i]);
+        bits |= reinterpret_cast<Indices<R>>(d[i]);
+      }
+      keep(slot, d);
+    });
+    varies_ = varies_ || simd::reduce(bits, std::bit_or{});
+  }
+
+  const Summation& job_;
+  const bool shared_;
+  const Packing<R>& packing_;
+  const MomentRow at_;
+  Tile<R> x_;
+  Projection<R> projection_;
+  Products<R> products_;
+  std::vector<Vec<R>> anchor_, shift_;
+  std::vector<RunMean<double>> means_;
+  double count_, squares_, scatter_;  // the last two over all taps: about the shift, and the mean
+  bool varies_;
+};
+
+template <class T, class R = Real<T>>
+class Correlator {
+ public:
+  Correlator(const Summation& job, const Tensor& g, const Packing<R>& packing)
+      : job_(job),
+        packing_(packing),
+        x_(job.x, packing, kTileSlots),
+        g_(g, kTileSlots * packing.blocks),
+        projection_(packing, kTileSlots, job.y, job.mean, job.vector) {}
+
+  void operator()(const Chunk& chunk) {
+    double* const row = chunk.zeroed_row(job_.sums);
+    const int lines = packing_.lines, width = packing_.width;
+    projection_.start(chunk.sample);
+    chunk.for_each_run(x_.tiles_per_sample, false, [&](Run run) {
+      sums_.assign(2 * lines + 1, Vec<R>{});
+      for (x_.start(run); x_.next(); projection_.finish(x_)) {
+        g_.read(x_);
+        for_each_slab(lines, [&]<int Lines>(int line) { correlate<Lines>(line); });
+      }
+      for (int line = 0; line < 2 * lines; ++line) {
+        for (int tap = 0; tap < width; ++tap)
+          row[line * width + tap] += packing_.total(sums_[line], tap);
+      }
+      row[2 * lines * width] += packing_.total(sums_.back(), 0);
+    });
+  }
+
+ private:
+  template <int Lines>
+  [[gnu::noinline]] void correlate(int line) {
+    const Slab<R, Lines> mean(projection_.mean, line);
+    const auto project = projection_.template of_slab<Lines>(line);
+    const bool projects = bool(projection_);
+    const R* const g = g_.values();
+    Vec<R> weighted[Lines] = {}, plain[Lines] = {}, weights = {};
+    x_.template read<T, Lines>(line, [&](Slot<R> slot, const auto& x) HPKERN_INLINE_LAMBDA {
+      if (projects) project(slot, x);
+      const Vec<R> weight = slot.masked(packing_.spread(g + slot.first_block));
+      weights += weight;
+      for (int i = 0; i < Lines; ++i) {
+        const Vec<R> centred = slot.masked(x[i] - mean[i]);
+        weighted[i] += centred * weight;
+        plain[i] += centred;
+      }
+    });
+    for (int i = 0; i < Lines; ++i) {
+      sums_[line + i] += weighted[i];
+      sums_[packing_.lines + line + i] += plain[i];
+    }
+    if (line == 0) sums_.back() += weights;
+  }
+
+  const Summation& job_;
+  const Packing<R>& packing_;
+  Tile<R> x_;
+  Scores<R> g_;
+  Projection<R> projection_;
+  std::vector<Vec<R>> sums_;  // in the order of a row's entries
+};
+
+}  // namespace
+
+void moments(Launch launch, Windows x, Tensor sums, bool shared, Tensor y, Tensor mean,
+             Tensor components, int j) {
+  const Summation job{x, sums, y, mean, {components, j}};
+  dispatch_float(x.dtype, [&]<class T>() {
+    const Packing<Real<T>> packing(x, inner_stride(x));
+    for_each_chunk(launch, x, sums.size[1], 1,
+                   [&] { return MomentSummer<T>(job, shared, packing); });
+  });
+}
+
+void correlate(Launch launch, Windows x, Tensor g, Tensor sums, Tensor y, Tensor mean,
+               Tensor components, int j) {
+  const Summation job{x, sums, y, mean, {components, j}};
+  dispatch_float(x.dtype, [&]<class T>() {
+    const Packing<Real<T>> packing(x, inner_stride(x));
+    for_each_chunk(launch, x, sums.size[1], 1, [&] { return Correlator<T>(job, g, packing); });
+  });
+}
+
+}  // namespace hpkern::bpca

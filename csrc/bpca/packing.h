@@ -1,0 +1,127 @@
+// How the CPU's vectors hold blocks. A block is cut into lines of `width` taps that lie along the
+// innermost axis, and a vector holds one line of several blocks, as they lie in memory: lane l is
+// tap l % width of block l / width. So the volume's values need no shuffling, only the scores do.
+#pragma once
+
+#include <algorithm>
+#include <vector>
+
+#include "bpca/kernels.h"
+#include "bpca/math.h"
+#include "common/simd.h"
+
+namespace hpkern::bpca {
+
+using simd::kLanes;
+using simd::Vec;
+
+template <class R>
+using Indices = decltype(Vec<R>{} < Vec<R>{});
+
+// The commonest width has fixed shuffles, which every instruction set does quickly.
+constexpr int other_of_pair(int lane) { return lane ^ 1; }
+constexpr int pair_of_lane(int lane) { return lane / 2; }
+
+template <class R>
+class Packing {
+ public:
+  // `stride` is the largest innermost one among the volumes of a pass.
+  Packing(const Windows& x, int64_t stride) {
+    const Windows::Axis& axis = x.axes[3];
+    const int64_t reach = (axis.kernel - 1) * axis.dilation * stride + 1;
+    fits = reach <= kLanes<R>;
+    width = fits ? axis.kernel : 1;
+    lines = taps_of(x) / width;
+    capacity = kLanes<R> / width;
+    blocks = fits ? std::min<int64_t>(capacity, (kLanes<R> - reach) / (axis.step * stride) + 1) : 1;
+
+    for (int lane = 0, block = 0, tap = 0; lane < kLanes<R>; ++lane) {
+      block_of_lane[lane] = block, tap_of_lane[lane] = tap;
+      first_lanes_[lane] = lane < capacity ? lane * width : 0;
+      if (++tap == width) tap = 0, ++block;
+    }
+    for (int by = 1; by < width; ++by) {
+      const Indices<R> tap = tap_of_lane + by;
+      rotations_[by] = (block_of_lane * width + (tap < width ? tap : tap - width)) % kLanes<R>;
+    }
+  }
+
+  // Each lane gets the value of its block's tap that is `by` further on.
+  HPKERN_INLINE Vec<R> rotate(Vec<R> values, int by) const {
+    if (width == 2) return simd::shuffle<kLanes<R>, other_of_pair>(values, values);
+    return simd::permute(values, rotations_[by]);
+  }
+
+  // Each lane gets the sum over its block's lanes.
+  HPKERN_INLINE Vec<R> block_sums(Vec<R> values) const {
+    if (width == 2) return values + rotate(values, 1);
+    Vec<R> sums = values;
+#pragma GCC unroll 1
+    for (int by = 1; by < width; ++by) sums += rotate(values, by);
+    return sums;
+  }
+
+  // These two may touch a whole vector of scores.
+
+  HPKERN_INLINE Vec<R> spread(const R* scores) const {
+    const Vec<R> values = simd::load<kLanes<R>>(scores);
+    if (width == 2) return simd::shuffle<kLanes<R>, pair_of_lane>(values, values);
+    return width == 1 ? values : simd::permute(values, block_of_lane);
+  }
+
+  HPKERN_INLINE void collect(R* scores, Vec<R> terms) const {
+    constexpr int kHalf = kLanes<R> / 2;
+    if (width == 2) {
+      const auto left = simd::shuffle<kHalf, simd::progression<0, 2>>(terms, terms);
+      return simd::store(scores,
+                         left + simd::shuffle<kHalf, simd::progression<1, 2>>(terms, terms));
+    }
+    if (width == 1) return simd::store(scores, terms);
+    const Vec<R> firsts = simd::permute(block_sums(terms), first_lanes_);
+    simd::store(scores, simd::shuffle<kHalf, simd::progression<0, 1>>(firsts, firsts));
+  }
+
+  // Fills one vector for each line with a sample's coefficients.
+  void repeat(const Coefficients& all, int64_t sample, std::vector<Vec<R>>& vectors) const {
+    vectors.resize(lines);
+    for (int line = 0; line < lines; ++line) {
+      Vec<R> values = {};
+      for (int tap = 0; tap < width; ++tap) {
+        values = tap_of_lane == tap ? all.at<R>(sample, line * width + tap) : values;
+      }
+      vectors[line] = values;
+    }
+  }
+
+  // The sum over the blocks, at one tap.
+  double total(const Vec<R>& values, int tap) const {
+    if (width == 1) return simd::sum(values);
+    return simd::sum(((tap_of_lane == tap) & (block_of_lane < capacity)) ? values : 0);
+  }
+
+  bool fits;  // if not, each tap is a line, and a vector holds one value
+  int width, lines;
+  int capacity, blocks;  // the blocks that a vector can hold, and that one load can bring
+  Indices<R> block_of_lane, tap_of_lane;
+
+ private:
+  Indices<R> first_lanes_, rotations_[kLanes<R>];
+};
+
+inline int64_t inner_stride(const Windows& x) { return std::max<int64_t>(x.axes[3].stride, 1); }
+
+inline constexpr int kSlab = 4;
+
+// Calls body<Lines>(first line) for slabs of lines, whose coefficients fit in the registers.
+template <class Body>
+void for_each_slab(int lines, Body body) {
+  for (int line = 0; line < lines;) {
+    const int left = lines - line, count = left % 3 || left % 4 == 0 ? std::min(left, kSlab) : 3;
+    simd::unrolled<kSlab>([&]<int I>() {
+      if (count == I + 1) body.template operator()<I + 1>(line);
+    });
+    line += count;
+  }
+}
+
+}  // namespace hpkern::bpca
