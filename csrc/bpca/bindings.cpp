@@ -14,17 +14,21 @@ struct type_caster<hpkern::bpca::Windows> {
     if (!isinstance<tuple>(source)) {
       return source.is_none() || hpkern::dlpack::read(source.ptr(), value);
     }
-    using Axis = std::tuple<int, int64_t, int64_t, int64_t, int64_t, int64_t>;
     const auto fields = reinterpret_borrow<tuple>(source);
     const auto volume = fields[0].cast<hpkern::Tensor>();
+    const auto axes = fields[2].cast<tuple>();
     value.tiles = fields[1].cast<bool>();
     value.data = volume.data, value.dtype = volume.dtype, value.dims = 8;
     value.size[0] = volume.size[0], value.stride[0] = volume.stride[0];
     value.size[5] = value.size[6] = value.size[7] = 1;
     for (int axis = 0; axis < 4; ++axis) {
-      const auto [dim, count, kernel, step, padding, dilation] = fields[2 + axis].cast<Axis>();
-      const int64_t size = volume.size[dim], stride = size > 1 ? volume.stride[dim] : 1;
-      value.axes[axis] = {size, stride, kernel, step, padding, dilation};
+      const auto numbers = axes[axis].cast<tuple>();
+      const auto number = [&](int index) {
+        return PyLong_AsLongLong(PyTuple_GetItem(numbers.ptr(), index));
+      };
+      const int64_t dim = number(0), count = number(1), kernel = number(2), size = volume.size[dim];
+      value.axes[axis] = {size,     size > 1 ? volume.stride[dim] : 1, kernel, number(3), number(4),
+                          number(5)};
       value.size[1 + axis] = count;
       value.size[5] *= kernel;
     }

@@ -125,7 +125,7 @@ class Expander {
 
 void project(Launch launch, Windows x, Tensor y, Tensor mean, Tensor components, int j) {
   dispatch_float(x.dtype, [&]<class T>() {
-    const Packing<Real<T>> packing(x, inner_stride(x));
+    const Packing<Real<T>> packing(x);
     for_each_chunk(launch, x, even_chunks(launch, x), 1, [&] {
       return Projector<T>{
           packing, {x, packing, kTileSlots}, {packing, kTileSlots, y, mean, {components, j}}};
@@ -143,7 +143,7 @@ void expand(Launch launch, Windows out, Tensor g, Tensor components, int j, Tens
         "blocks are written in x's type, and added up in float32 or float64");
   }
   dispatch_float(dtype, [&]<class T>() {
-    const Packing<Real<T>> packing(out, std::max(inner_stride(out), inner_stride(x)));
+    const Packing<Real<T>> packing(out);
     const int64_t chunks = out.tiles ? even_chunks(launch, out) : overlapping_chunks(out, packing);
     for_each_chunk(launch, out, chunks, out.tiles ? 1 : 2,
                    [&] { return Expander<T>(job, packing); });

@@ -318,7 +318,7 @@ void moments(Launch launch, Windows x, Tensor sums, bool shared, Tensor y, Tenso
              Tensor components, int j) {
   const Summation job{x, sums, y, mean, {components, j}};
   dispatch_float(x.dtype, [&]<class T>() {
-    const Packing<Real<T>> packing(x, inner_stride(x));
+    const Packing<Real<T>> packing(x);
     for_each_chunk(launch, x, sums.size[1], 1,
                    [&] { return MomentSummer<T>(job, shared, packing); });
   });
@@ -328,7 +328,7 @@ void correlate(Launch launch, Windows x, Tensor g, Tensor sums, Tensor y, Tensor
                Tensor components, int j) {
   const Summation job{x, sums, y, mean, {components, j}};
   dispatch_float(x.dtype, [&]<class T>() {
-    const Packing<Real<T>> packing(x, inner_stride(x));
+    const Packing<Real<T>> packing(x);
     for_each_chunk(launch, x, sums.size[1], 1, [&] { return Correlator<T>(job, g, packing); });
   });
 }

@@ -9,21 +9,22 @@ Tile<R>::Axis::Axis(const Windows::Axis& axis, int64_t count) : Windows::Axis(ax
   end_inside = std::min(ceil_div(std::max<int64_t>(origins, 0), step), count);
 }
 
-// Of the voxel that a window's tap stands for.
+// The one that a window's tap stands for.
 template <class R>
-int64_t Tile<R>::Axis::offset(int64_t window, int64_t tap) const {
-  return std::clamp<int64_t>(window * step - padding + tap * dilation, 0, size - 1) * stride;
+int64_t Tile<R>::Axis::voxel(int64_t window, int64_t tap) const {
+  return std::clamp<int64_t>(window * step - padding + tap * dilation, 0, size - 1);
 }
 
 template <class R>
 Tile<R>::Tile(const Windows& x, const Packing<R>& packing, int most_slots)
     : packing_(packing), data_(x.data), sample_stride_(x.stride[0]) {
-  extent_ += (x.size[0] - 1) * sample_stride_;
+  last_roomy_ = (x.size[0] - 1) * sample_stride_ + 1 - kLanes<R>;
   for (int index = 0; index < 4; ++index) {
     const Axis axis(x.axes[index], x.size[1 + index]);
-    extent_ += (axis.size - 1) * axis.stride;
+    last_roomy_ += (axis.size - 1) * axis.stride;
     (!packing.fits ? outer_[index] : index < 3 ? outer_[index + 1] : inner_) = axis;
   }
+  if (inner_.stride != 1) last_roomy_ = -1;
   for (int axis = 0; axis < kColumns; ++axis) counts_[axis] = outer_[axis].count;
   const int64_t columns = counts_[kColumns] = ceil_div(inner_.count, packing.blocks);
 
@@ -62,22 +63,22 @@ Tile<R>::Tile(const Windows& x, const Packing<R>& packing, int most_slots)
 
 template <class R>
 Cut<R> Tile<R>::cut_at(int64_t column, bool adds) const {
-  const int64_t first = column * packing_.blocks, begin = inner_.offset(first, 0);
+  const int64_t first = column * packing_.blocks, begin = inner_.voxel(first, 0);
   Cut<R> cut{};
   cut.blocks = std::min<int64_t>(packing_.blocks, inner_.count - first);
   cut.lanes = cut.blocks * packing_.width;
-  cut.span = inner_.offset(first + cut.blocks - 1, packing_.width - 1) - begin + 1;
+  cut.span = inner_.voxel(first + cut.blocks - 1, packing_.width - 1) - begin + 1;
   cut.is_in_order = true;
   cut.filled = packing_.block_of_lane < cut.blocks;
   size_t terms[kLanes<R>] = {};
   for (int lane = 0; lane < cut.lanes; ++lane) {
-    const int element =
-        inner_.offset(first + packing_.block_of_lane[lane], packing_.tap_of_lane[lane]) - begin;
-    cut.gather[lane] = element;
-    cut.is_in_order &= element == lane;
+    const int voxel =
+        inner_.voxel(first + packing_.block_of_lane[lane], packing_.tap_of_lane[lane]) - begin;
+    cut.gather[lane] = voxel;
+    cut.is_in_order &= voxel == lane;
     if (!adds) continue;
-    if (terms[element] == cut.scatter.size()) cut.scatter.push_back(Indices<R>{} - 1);
-    cut.scatter[terms[element]++][element] = lane;
+    if (terms[voxel] == cut.scatter.size()) cut.scatter.push_back(Indices<R>{} - 1);
+    cut.scatter[terms[voxel]++][voxel] = lane;
   }
   return cut;
 }
@@ -87,7 +88,7 @@ void Tile<R>::place_columns(int64_t first, int64_t end) {
   places_.clear();
   for (int64_t column = first; column < end; ++column) {
     const int64_t kind = column - std::clamp<int64_t>(column - first_alike_, 0, repeats_);
-    places_.push_back({inner_.offset(column * packing_.blocks, 0), &cuts_[kind],
+    places_.push_back({inner_.voxel(column * packing_.blocks, 0) * inner_.stride, &cuts_[kind],
                        static_cast<int>((column - first) * packing_.blocks)});
   }
 }
@@ -103,7 +104,7 @@ int Tile<R>::add_table(bool is_inside) {
     for (int tap = axis.kernel - 1; tap >= 0; --tap) {
       const int64_t offset = is_inside
                                  ? tap * axis.dilation * axis.stride
-                                 : axis.offset(index_[index], tap) - axis.origin(index_[index]);
+                                 : axis.voxel(index_[index], tap) * axis.stride - axis.origin(index_[index]);
       for (int line = 0; line < filled; ++line)
         offsets[tap * filled + line] = offsets[line] + offset;
     }
@@ -162,7 +163,7 @@ bool Tile<R>::next() {
   }
   to_next_tile_ = origin() - start;
   if (level_ == kColumns)
-    to_next_tile_ += inner_.offset(unit * unit_blocks_, 0) - places_[0].offset;
+    to_next_tile_ += inner_.voxel(unit * unit_blocks_, 0) * inner_.stride - places_[0].offset;
   return true;
 }
 

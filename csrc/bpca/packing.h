@@ -25,15 +25,15 @@ constexpr int pair_of_lane(int lane) { return lane / 2; }
 template <class R>
 class Packing {
  public:
-  // `stride` is the largest innermost one among the volumes of a pass.
-  Packing(const Windows& x, int64_t stride) {
+  // The strides play no part, so they do not change the order of any sum.
+  explicit Packing(const Windows& x) {
     const Windows::Axis& axis = x.axes[3];
-    const int64_t reach = (axis.kernel - 1) * axis.dilation * stride + 1;
+    const int64_t reach = (axis.kernel - 1) * axis.dilation + 1;
     fits = reach <= kLanes<R>;
     width = fits ? axis.kernel : 1;
     lines = taps_of(x) / width;
     capacity = kLanes<R> / width;
-    blocks = fits ? std::min<int64_t>(capacity, (kLanes<R> - reach) / (axis.step * stride) + 1) : 1;
+    blocks = fits ? std::min<int64_t>(capacity, (kLanes<R> - reach) / axis.step + 1) : 1;
 
     for (int lane = 0, block = 0, tap = 0; lane < kLanes<R>; ++lane) {
       block_of_lane[lane] = block, tap_of_lane[lane] = tap;
@@ -107,8 +107,6 @@ class Packing {
  private:
   Indices<R> first_lanes_, rotations_[kLanes<R>];
 };
-
-inline int64_t inner_stride(const Windows& x) { return std::max<int64_t>(x.axes[3].stride, 1); }
 
 inline constexpr int kSlab = 4;
 

@@ -23,9 +23,9 @@ struct Run {
 template <class R>
 struct Cut {
   Indices<R> filled;                // a mask of the lanes that hold a block
-  Indices<R> gather;                // the element that each lane stands for
-  std::vector<Indices<R>> scatter;  // the lanes that each element is the sum of, or -1
-  int blocks, lanes, span;          // the span is in elements
+  Indices<R> gather;                // the voxel that each lane stands for
+  std::vector<Indices<R>> scatter;  // the lanes that each voxel is the sum of, or -1
+  int blocks, lanes, span;          // the span is in voxels
   bool is_in_order;                 // whether `gather` leaves the lanes as they are
 };
 
@@ -55,7 +55,7 @@ class Tile {
       if (is_roomy) [[likely]] {
         for (int i = 0; i < Lines; ++i) values[i] = simd::load<kLanes<R>>(line(i));
       } else {
-        for (int i = 0; i < Lines; ++i) values[i] = simd::load_first(line(i), slot.cut.span);
+        for (int i = 0; i < Lines; ++i) values[i] = load_slowly(line(i), slot.cut.span);
       }
       if (!slot.cut.is_in_order) [[unlikely]] {
         for (int i = 0; i < Lines; ++i) values[i] = simd::permute(values[i], slot.cut.gather);
@@ -96,7 +96,7 @@ class Tile {
       simd::storing_first<R>(span, [&](auto store) HPKERN_INLINE_LAMBDA {
         simd::unrolled<Lines>([&]<int I>() HPKERN_INLINE_LAMBDA {
           store(line(I), values[I] + (is_roomy ? simd::load<kLanes<R>>(line(I))
-                                               : simd::load_first(line(I), span)));
+                                               : load_slowly(line(I), span)));
         });
       });
     });
@@ -106,8 +106,9 @@ class Tile {
   template <class T>
   Vec<R> first_slot(int line) const {
     const int64_t at = sheets_[0].start + tables_[sheets_[0].table + line] + places_[0].offset;
+    const T* const source = static_cast<T*>(data_) + at;
     const Cut<R>& cut = *places_[0].cut;
-    return simd::permute(simd::load_first(static_cast<T*>(data_) + at, cut.span), cut.gather);
+    return simd::permute(at <= last_roomy_ ? simd::load<kLanes<R>>(source) : load_slowly(source, cut.span), cut.gather);
   }
 
   int64_t tiles_per_sample;
@@ -122,7 +123,7 @@ class Tile {
     Axis(const Windows::Axis& axis = {1, 1, 1, 1, 0, 1}, int64_t count = 1);
     bool holds(int64_t window) const { return first_inside <= window && window < end_inside; }
     int64_t origin(int64_t window) const { return (window * step - padding) * stride; }
-    int64_t offset(int64_t window, int64_t tap) const;
+    int64_t voxel(int64_t window, int64_t tap) const;
   };
 
   struct Place {
@@ -142,6 +143,14 @@ class Tile {
   int add_table(bool is_inside);
   int64_t origin() const;
 
+  template <class T>
+  HPKERN_INLINE Vec<R> load_slowly(const T* source, int voxels) const {
+    T lanes[kLanes<R>] = {};
+#pragma GCC unroll 1
+    for (int lane = 0; lane < voxels; ++lane) lanes[lane] = source[lane * inner_.stride];
+    return simd::load<kLanes<R>>(lanes);
+  }
+
   // Calls body(slot, a function that gives a line's address, whether a vector from each is within
   // the volume).
   template <class T, int Lines, int Rounds = 1, class Body>
@@ -153,7 +162,7 @@ class Tile {
       T* lines[Lines];
       for (int i = 0; i < Lines; ++i)
         lines[i] = static_cast<T*>(data_) + (sheet.start + table[first_line + i]);
-      const int64_t last_roomy = extent_ - kLanes<R> - sheet.start - table[packing_.lines - 1];
+      const int64_t last_roomy = last_roomy_ - sheet.start - table[packing_.lines - 1];
       for (int round = 0; round < Rounds; ++round) {
         for (int index = round; index < sheet.slots; index += Rounds) {
           const Place place = places[index];
@@ -172,7 +181,8 @@ class Tile {
 
   const Packing<R>& packing_;
   void* data_;
-  int64_t sample_stride_, extent_ = 1;
+  int64_t sample_stride_;
+  int64_t last_roomy_;  // the last offset at which one load brings a slot and stays in the volume
   Axis outer_[kColumns], inner_;
   std::vector<Cut<R>> cuts_;  // of each column, except for `repeats_` after `first_alike_`
   int64_t first_alike_, repeats_;

@@ -314,19 +314,6 @@ HPKERN_INLINE void for_each_vector(int64_t begin, int64_t end, Body body) {
   }(std::make_integer_sequence<int, __builtin_ctz(N)>{});
 }
 
-// Loads the first `count` lanes of a whole vector, and zeros after them.
-template <class T, int N = kLanes<Real<T>>>
-HPKERN_INLINE auto load_first(const T* source, int count) {
-  T lanes[N] = {};
-#ifdef __AVX512BW__
-  const __m512i bytes = _mm512_maskz_loadu_epi8(_bzhi_u64(-1, count * sizeof(T)), source);
-  std::memcpy(lanes, &bytes, sizeof lanes);
-#else
-  for (int lane = 0; lane < N; ++lane) lanes[lane] = lane < count ? source[lane] : T{};
-#endif
-  return load<N>(lanes);
-}
-
 // Calls body(a function that stores the first `count` lanes of a whole vector as T).
 template <class T, int Width = kLanes<Real<T>>, class Body>
 HPKERN_INLINE void storing_first(int count, Body body) {

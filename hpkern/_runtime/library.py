@@ -73,14 +73,16 @@ def define_operator(
     }
     transformable: Any = type(name, (torch.autograd.Function,), methods)
 
+    tensors = [i for i, each in enumerate(operator._schema.arguments) if "Tensor" in str(each.type)]
+
     def call(*arguments: Any) -> Any:
         if _is_transformed():
             return (operator if mutates else transformable.apply)(*arguments)
         if _is_captured():
             return operator(*arguments)
         requires_grad = False
-        for each in arguments:
-            if isinstance(each, Tensor):
+        for index in tensors:
+            if (each := arguments[index]) is not None:
                 if not is_plain(each):
                     return operator(*arguments)
                 requires_grad = requires_grad or each.requires_grad

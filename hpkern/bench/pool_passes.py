@@ -1,7 +1,6 @@
 """BPCA's primitives one by one, to show how near each is to the memory limit."""
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 
 import torch
@@ -10,7 +9,6 @@ from torch import Tensor
 from hpkern._runtime import backends
 from hpkern.bench.harness import Contender
 from hpkern.ops.bpca import algebra, blocks, operators
-from hpkern.ops.bpca.tiling import is_channels_last
 
 # How many tensors of the input's size, and of the output's, each one reads or writes.
 _TRAFFIC = {
@@ -43,17 +41,16 @@ def contenders(kernel: Sequence[int], device: str, x_bytes: int, y_bytes: int) -
 def _prepare(
     name: str, kernel: Sequence[int], backend: str, x: Tensor, grad: Tensor
 ) -> list[Callable[[], None]]:
-    x, taps, channels_last = x.detach(), math.prod(kernel), is_channels_last(x)
+    x, cut = x.detach(), blocks.blocking_of(x, kernel, 1)
     y, mean, components, spectrum = operators.pool(x, kernel, False, 1, True, backend)
-    y, g = (blocks.as_scores(each, 0, 1, channels_last) for each in (y, grad))
-    out = blocks.as_blocks(torch.empty_like(x), kernel, channels_last, backend)
-    x = blocks.as_blocks(x, kernel, channels_last, backend)
-    moments = blocks.empty_sums(y, algebra.moment_entries(taps), backend)
-    sums = blocks.empty_sums(y, 2 * taps + 1, backend)
-    twist, offset, count = torch.empty_like(mean), torch.empty_like(mean), g[0].numel()
+    moments = cut.empty_sums(x, algebra.moment_entries(cut.taps), backend)
+    sums = cut.empty_sums(x, 2 * cut.taps + 1, backend)
+    y, g = cut.scores(y, 0), cut.scores(grad, 0)
+    x, out = cut.blocks(x, backend), cut.blocks(cut.empty_volume(x), backend)
+    twist, offset, count = torch.empty_like(mean), torch.empty_like(mean), cut.per_sample
 
     kernels = backends.kernels(backend, "bpca")
-    solver, call = operators.solver_for(kernels, taps), functools.partial
+    solver, call = operators.solver_for(kernels, cut.taps), functools.partial
     calls = {
         "moments": call(kernels.moments, x, moments, False, None, None, None, 0),
         "solve": call(solver.solve, moments, mean, components, spectrum),

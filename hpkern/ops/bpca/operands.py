@@ -1,5 +1,6 @@
 """What the operators require of a direct call: the kernels trust every shape and type."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,8 +11,7 @@ from hpkern._runtime import backends
 from hpkern._runtime.library import require
 from hpkern.ops.bpca import arguments
 from hpkern.ops.bpca.algebra import real_dtype
-from hpkern.ops.bpca.blocks import taps_of
-from hpkern.ops.bpca.window import parse_window, unpack
+from hpkern.ops.bpca.window import kernel_of, parse_window, unpack
 
 
 def pool(x: Tensor, window: Sequence[int], _: bool, rank: int, __: bool, backend: str) -> None:
@@ -88,7 +88,7 @@ def _pooled_shape(
 def _check_basis(x: Tensor, mean: Tensor | None, components: Tensor, window: Sequence[int]) -> int:
     """Return the number of components."""
     groups = 1 if components.shape[:1] == (1,) else x.shape[0]
-    rank = max(components.shape[1:2].numel(), 1)
-    require(components, "components", (groups, rank, taps_of(window)), real_dtype(x.dtype))
-    require(mean, "mean", (groups, taps_of(window)), components.dtype)
+    rank, taps = max(components.shape[1:2].numel(), 1), math.prod(kernel_of(unpack(window)[0]))
+    require(components, "components", (groups, rank, taps), real_dtype(x.dtype))
+    require(mean, "mean", (groups, taps), components.dtype)
     return rank

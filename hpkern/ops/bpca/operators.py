@@ -15,15 +15,7 @@ from hpkern._runtime import backends
 from hpkern._runtime.library import define_operator
 from hpkern._runtime.memory import new_empty, with_huge_pages
 from hpkern.ops.bpca import algebra, operands, rescaling
-from hpkern.ops.bpca.blocks import (
-    as_blocks,
-    as_scores,
-    counts_of,
-    empty_sums,
-    empty_volume,
-    fill_remainder,
-    taps_of,
-)
+from hpkern.ops.bpca.blocks import Blocking, blocking, blocking_of, fill_remainder
 from hpkern.ops.bpca.tiling import add_margins, is_channels_last
 
 _SOLVER_TAPS = 32  # kSolverTaps of csrc/bpca/solver.h
@@ -33,84 +25,68 @@ def solver_for(kernels: Any, taps: int) -> Any:
     return kernels if taps <= _SOLVER_TAPS else algebra
 
 
-def _empty_scores(x: Tensor, kernel: Sequence[int], rank: int) -> Tensor:
-    shape = x.shape
-    return empty_volume(x, shape[1] * rank, counts_of(shape, kernel), is_channels_last(x))
-
-
-def _by_group(sums: Tensor, groups: int) -> Tensor:
-    return sums if groups == sums.shape[0] else sums.view(1, -1, sums.shape[2])
+def _by_group(sums: Tensor, shared: bool) -> Tensor:
+    return sums.view(1, -1, sums.shape[2]) if shared else sums
 
 
 def _sum_components(
-    write: Callable[[Any, int], None],
-    y: Tensor,
-    rank: int,
-    kernel: Sequence[int],
-    sizes: Sequence[int],
-    channels_last: bool,
-    backend: str,
-    repeat_edges: bool = False,
+    write: Callable[[Any, int], None], cut: Blocking, like: Tensor, backend: str, repeat_edges: bool
 ) -> Tensor:
-    """The volume whose blocks `write` gives for each component of y."""
-    adds = len(kernel) > 3  # to what is there, which a half type would round each time
-    dtype = algebra.real_dtype(y.dtype) if adds else None
-    total = with_huge_pages(empty_volume(y, y.shape[1] // rank, sizes, channels_last, dtype))
-    blocks = as_blocks(total, kernel, channels_last, backend)
-    if adds:
-        total.zero_()
-        for component in range(rank):
-            write(blocks, component)
-        return total.to(y.dtype)
-    write(blocks, 0)
-    if rank > 1:
-        term = with_huge_pages(torch.empty_like(total))
-        for component in range(1, rank):
-            write(as_blocks(term, kernel, channels_last, backend), component)
+    """The volume whose blocks `write` gives for each component."""
+    if not cut.tiles:  # it adds to what is there, which a half type would round each time
+        total = with_huge_pages(cut.empty_volume(like, algebra.real_dtype(like.dtype))).zero_()
+        for component in range(cut.rank):
+            write(cut.blocks(total, backend), component)
+        return total.to(like.dtype)
+    total = with_huge_pages(cut.empty_volume(like))
+    write(cut.blocks(total, backend), 0)
+    if cut.rank > 1:
+        term = with_huge_pages(cut.empty_volume(like))
+        for component in range(1, cut.rank):
+            write(cut.blocks(term, backend), component)
             total += term
-    fill_remainder(total, kernel, repeat_edges)
+    fill_remainder(total, cut.kernel, repeat_edges)
     return total
 
 
 # Pooling with the input's own basis.
 
 
+def _pool_outputs(x: Tensor, cut: Blocking, shared: bool) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    groups, taps, real = 1 if shared else cut.batch, cut.taps, algebra.real_dtype(x.dtype)
+    mean = new_empty(x, groups, taps, dtype=real)
+    spectrum = new_empty(x, groups, 1 + taps, taps, dtype=torch.float64)
+    return cut.empty_scores(x), mean, mean.new_empty(groups, cut.rank, taps), spectrum
+
+
 def _empty_pool(
     x: Tensor, kernel: Sequence[int], shared: bool, rank: int, *_: Any
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    groups, taps, real = 1 if shared else x.shape[0], taps_of(kernel), algebra.real_dtype(x.dtype)
-    return (
-        _empty_scores(x, kernel, rank),
-        new_empty(x, groups, taps, dtype=real),
-        new_empty(x, groups, rank, taps, dtype=real),
-        new_empty(x, groups, 1 + taps, taps, dtype=torch.float64),
-    )
+    return _pool_outputs(x, blocking_of(x, kernel, rank), shared)
 
 
 def _pool_unscaled(
-    x: Tensor, kernel: Sequence[int], shared: bool, rank: int, backend: str
+    x: Tensor, cut: Blocking, shared: bool, backend: str
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    kernels, channels_last = backends.kernels(backend, "bpca"), is_channels_last(x)
-    y, mean, components, spectrum = _empty_pool(x, kernel, shared, rank)
-    (groups, taps), blocks = mean.shape, as_blocks(x, kernel, channels_last, backend)
-    scores = [as_scores(y, j, rank, channels_last) for j in range(rank)]
-    moments = empty_sums(scores[0], algebra.moment_entries(taps), backend)
+    kernels, blocks = backends.kernels(backend, "bpca"), cut.blocks(x, backend)
+    y, mean, components, spectrum = _pool_outputs(x, cut, shared)
+    moments = cut.empty_sums(x, algebra.moment_entries(cut.taps), backend)
     kernels.moments(blocks, moments, shared, None, None, None, 0)
-    solver_for(kernels, taps).solve(_by_group(moments, groups), mean, components, spectrum)
+    solver_for(kernels, cut.taps).solve(_by_group(moments, shared), mean, components, spectrum)
     with_huge_pages(y)
-    for j in range(rank):
-        kernels.project(blocks, scores[j], mean, components, j)
+    for j in range(cut.rank):
+        kernels.project(blocks, cut.scores(y, j), mean, components, j)
     return y, mean, components, spectrum
 
 
 def _pool(
     x: Tensor, kernel: Sequence[int], shared: bool, rank: int, basis_grad: bool, backend: str
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    backend = backends.resolve(backend, x)
-    y, mean, components, spectrum = _pool_unscaled(x, kernel, shared, rank, backend)
+    backend, cut = backends.resolve(backend, x), blocking_of(x, kernel, rank)
+    y, mean, components, spectrum = _pool_unscaled(x, cut, shared, backend)
     # The first spectrum is kept, so that the backward pass finds the same scale.
     if (scale := rescaling.scale_for(x, spectrum)) is not None:
-        y, mean, components, _ = _pool_unscaled(x * scale, kernel, shared, rank, backend)
+        y, mean, components, _ = _pool_unscaled(x * scale, cut, shared, backend)
         y /= scale
         mean /= scale.view(-1, 1)
     return y, mean, components, spectrum
@@ -155,9 +131,17 @@ def _expand_gradient(ctx: Any, grad: Tensor, offset: Tensor | None, components: 
 
 
 def _empty_pool_backward(
-    grad: Tensor, grad_mean: Any, grad_components: Any, components: Tensor, x: Tensor, *_: Any
+    grad: Tensor,
+    grad_mean: Any,
+    grad_components: Any,
+    components: Tensor,
+    x: Tensor,
+    mean: Any,
+    spectrum: Any,
+    kernel: Sequence[int],
+    *_: Any,
 ) -> Tensor:
-    return empty_volume(x, x.shape[1], x.shape[2:], is_channels_last(x))
+    return blocking_of(x, kernel, components.shape[1]).empty_volume(x)
 
 
 def _pool_backward(
@@ -171,31 +155,31 @@ def _pool_backward(
     kernel: Sequence[int],
     backend: str,
 ) -> Tensor:
-    backend, channels_last = backends.resolve(backend, x, grad), is_channels_last(x)
     groups, rank, taps = components.shape
+    backend, cut = backends.resolve(backend, x, grad), blocking_of(x, kernel, rank)
+    shared, count = groups < cut.batch, cut.batch * cut.per_sample // groups
     mean, components, spectrum = mean.contiguous(), components.contiguous(), spectrum.contiguous()
     if (scale := rescaling.scale_for(x, spectrum)) is not None:
         x = x * scale
-        _, mean, components, spectrum = _pool_unscaled(x, kernel, groups == 1, rank, backend)
+        _, mean, components, spectrum = _pool_unscaled(x, cut, shared, backend)
         if grad_components is not None:
             grad_components = grad_components * scale.view(-1, 1, 1)
-    kernels = backends.kernels(backend, "bpca")
-    blocks = as_blocks(x, kernel, channels_last, backend)
+    kernels, blocks = backends.kernels(backend, "bpca"), cut.blocks(x, backend)
     twist, offset = torch.empty_like(mean), torch.empty_like(mean)
+    sums = cut.empty_sums(x, 2 * taps + 1, backend)
 
     def write(target: Any, j: int) -> None:
-        scores = as_scores(grad, j, rank, channels_last)
-        sums = empty_sums(scores, 2 * taps + 1, backend)
+        scores = cut.scores(grad, j)
         kernels.correlate(blocks, scores, sums, None, mean, None, 0)
         solver_for(kernels, taps).adjoint(
-            *(_by_group(sums, groups), spectrum, j, scores.numel() // groups),
+            *(_by_group(sums, shared), spectrum, j, count),
             None if grad_mean is None or j else grad_mean.contiguous(),
             None if grad_components is None else grad_components[:, j].contiguous(),
             *(twist, offset),
         )
         kernels.expand(target, scores, components, j, offset, blocks, mean, twist)
 
-    return _sum_components(write, grad, rank, kernel, x.shape[2:], channels_last, backend)
+    return _sum_components(write, cut, x, backend, False)
 
 
 pool = define_operator(
@@ -212,9 +196,9 @@ pool_backward = define_operator(
 def _empty_project(
     x: Tensor, mean: Any, components: Tensor, kernel: Sequence[int], measure: bool, *_: Any
 ) -> tuple[Tensor, Tensor]:
-    rank, taps = components.shape[1:]
-    entries = algebra.moment_entries(taps) if measure else 0
-    return _empty_scores(x, kernel, rank), new_empty(x, entries, dtype=torch.float64)
+    cut = blocking_of(x, kernel, components.shape[1])
+    entries = algebra.moment_entries(cut.taps) if measure else 0
+    return cut.empty_scores(x), new_empty(x, entries, dtype=torch.float64)
 
 
 def _project(
@@ -226,20 +210,16 @@ def _project(
     backend: str,
 ) -> tuple[Tensor, Tensor]:
     backend = backends.resolve(backend, x, mean, components)
-    kernels, channels_last = backends.kernels(backend, "bpca"), is_channels_last(x)
-    y, total = _empty_project(x, mean, components, kernel, measure)
-    blocks, rank = as_blocks(x, kernel, channels_last, backend), components.shape[1]
+    kernels, cut = backends.kernels(backend, "bpca"), blocking_of(x, kernel, components.shape[1])
+    y, blocks = with_huge_pages(cut.empty_scores(x)), cut.blocks(x, backend)
     mean, components = None if mean is None else mean.contiguous(), components.contiguous()
-    with_huge_pages(y)
-    for j in range(rank):
-        scores = as_scores(y, j, rank, channels_last)
-        if measure and j == 0:
-            moments = empty_sums(scores, total.shape[0], backend)
-            kernels.moments(blocks, moments, True, scores, mean, components, j)
-            torch.sum(moments, (0, 1), out=total)
-        else:
-            kernels.project(blocks, scores, mean, components, j)
-    return y, total
+    for j in range(measure, cut.rank):
+        kernels.project(blocks, cut.scores(y, j), mean, components, j)
+    if not measure:
+        return y, new_empty(x, 0, dtype=torch.float64)
+    moments = cut.empty_sums(x, algebra.moment_entries(cut.taps), backend)
+    kernels.moments(blocks, moments, True, cut.scores(y, 0), mean, components, 0)
+    return y, moments.sum((0, 1))
 
 
 def _save_project(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -272,6 +252,13 @@ project = define_operator(
 # Blocks from their scores: unpooling, and the gradient of `project`.
 
 
+def _blocking_for(
+    y: Tensor, components: Tensor, kernel: Sequence[int], sizes: Sequence[int], channels_last: bool
+) -> Blocking:
+    shape, rank = y.shape, components.shape[1]
+    return blocking((shape[0], shape[1] // rank, *sizes), tuple(kernel), rank, channels_last)
+
+
 def _empty_expand(
     y: Tensor,
     mean: Any,
@@ -281,7 +268,7 @@ def _empty_expand(
     channels_last: bool,
     *_: Any,
 ) -> Tensor:
-    return empty_volume(y, y.shape[1] // components.shape[1], sizes, channels_last)
+    return _blocking_for(y, components, kernel, sizes, channels_last).empty_volume(y)
 
 
 def _expand(
@@ -296,14 +283,15 @@ def _expand(
 ) -> Tensor:
     backend = backends.resolve(backend, y, mean, components)
     kernels = backends.kernels(backend, "bpca")
-    rank, components = components.shape[1], components.contiguous()
+    cut = _blocking_for(y, components, kernel, sizes, channels_last)
 
     def write(target: Any, j: int) -> None:
-        scores = as_scores(y, j, rank, channels_last)
         offset = None if mean is None or j else mean.contiguous()
-        kernels.expand(target, scores, components, j, offset, None, None, None)
+        kernels.expand(
+            target, cut.scores(y, j), components.contiguous(), j, offset, None, None, None
+        )
 
-    return _sum_components(write, y, rank, kernel, sizes, channels_last, backend, repeat_edges)
+    return _sum_components(write, cut, y, backend, repeat_edges)
 
 
 def _save_expand(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -327,31 +315,28 @@ def _empty_expand_backward(
     grad: Tensor, y: Tensor, components: Tensor, kernel: Sequence[int], *_: Any
 ) -> tuple[Tensor, Tensor, Tensor]:
     groups, rank, taps = components.shape
-    grad_y = _empty_scores(grad, kernel, rank)
-    return (
-        grad_y,
-        new_empty(components, (groups, taps)),
-        new_empty(components, (groups, rank, taps)),
-    )
+    grad_y = blocking_of(grad, kernel, rank).empty_scores(grad)
+    return grad_y, new_empty(components, groups, taps), new_empty(components, groups, rank, taps)
 
 
 def _expand_backward(
     grad: Tensor, y: Tensor, components: Tensor, kernel: Sequence[int], backend: str
 ) -> tuple[Tensor, Tensor, Tensor]:
-    backend = backends.resolve(backend, grad, y, components)
-    kernels, channels_last = backends.kernels(backend, "bpca"), is_channels_last(grad)
-    groups, rank, taps = components.shape
-    grad_y, grad_mean, grad_components = _empty_expand_backward(grad, y, components, kernel)
-    blocks, components = as_blocks(grad, kernel, channels_last, backend), components.contiguous()
-    with_huge_pages(grad_y)
+    (groups, rank, taps), components = components.shape, components.contiguous()
+    backend, cut = backends.resolve(backend, grad, y, components), blocking_of(grad, kernel, rank)
+    kernels, blocks = backends.kernels(backend, "bpca"), cut.blocks(grad, backend)
+    grad_y = with_huge_pages(cut.empty_scores(grad))
+    grad_mean, grad_components = (
+        new_empty(components, groups, taps),
+        new_empty(components, groups, rank, taps),
+    )
+    sums = cut.empty_sums(grad, 2 * taps + 1, backend)
     for j in range(rank):
-        scores, target = (
-            as_scores(y, j, rank, channels_last),
-            as_scores(grad_y, j, rank, channels_last),
+        kernels.correlate(
+            blocks, cut.scores(y, j), sums, cut.scores(grad_y, j), None, components, j
         )
-        sums = empty_sums(scores, 2 * taps + 1, backend)
-        kernels.correlate(blocks, scores, sums, target, None, components, j)
-        weighted, plain, _ = _by_group(sums, groups).sum(1).split_with_sizes((taps, taps, 1), 1)
+        total = _by_group(sums, groups < cut.batch).sum(1)
+        weighted, plain, _ = total.split_with_sizes((taps, taps, 1), 1)
         grad_components.select(1, j).copy_(weighted)
     return grad_y, grad_mean.copy_(plain), grad_components
 
