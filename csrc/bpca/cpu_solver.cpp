@@ -1,6 +1,5 @@
 // Runs the steps of solver.h with one thread for each group.
 #include <bit>
-#include <tuple>
 
 #include "bpca/solver.h"
 #include "common/parallel.h"
@@ -27,74 +26,101 @@ void merge(OneThread, Workspace& work, const Tensor& sums, int64_t group) {
   }
 }
 
-// The rounds of `diagonalise`, on whole rows: a pair's columns are exchanged by a permutation.
+// On one thread, QR steps take a fraction of the time of Jacobi's rotations. Rows are worked on
+// whole, with the zeros that pad them to `Order`.
 template <int Order>
-void diagonalise_rows(Workspace& work) {
-  constexpr int N = std::min(Order, simd::kLanes<double>);
-  using Vector = simd::Vec<double, N>;
-  const auto root = [](Vector values) HPKERN_INLINE_LAMBDA {
-    for (int lane = 0; lane < N; ++lane) values[lane] = sqrt(values[lane]);
-    return values;
-  };
-  simd::Vec<int64_t, N> lanes;
-  for (int lane = 0; lane < N; ++lane) lanes[lane] = lane;
-  double* const a = work.matrix;
+class QrSolver {
+ public:
+  QrSolver(Workspace& work, int size) : matrix_(work.matrix), vectors_(work.vectors), size_(size) {}
 
-  for (int sweep = 0; sweep < kMostSweeps; ++sweep) {
-    Vector largest = {};
-    for (int mask = 1; mask < Order; ++mask) {
-      const int lowest = mask & -mask;
-      // Index p becomes cosine[p] p + sine[p] (p ^ mask), so a pair's sines are opposite.
-      double cosine[Order], sine[Order];
-      for (int first = 0; first < Order; first += N) {
-        Vector spread, off;
-        simd::unrolled<N>([&]<int I>() HPKERN_INLINE_LAMBDA {
-          const int p = (first + I) & lowest ? (first + I) ^ mask : first + I, q = p ^ mask;
-          spread[I] = a[q * (Order + 1)] - a[p * (Order + 1)];
-          off[I] = 2 * a[p * Order + q];
-        });
-        const Vector radius = root(spread * spread + off * off), sum = simd::abs(spread) + radius;
-        const Vector inverse = 1 / root(2 * radius * sum);
-        const auto turns = simd::abs(off) > 1e-30;
-        const auto forwards = (spread < 0) == (((lanes + first) & lowest) == 0);
-        simd::store(cosine + first, turns ? sum * inverse : 1.0);
-        simd::store(sine + first, turns ? (forwards ? off : -off) * inverse : 0.0);
-        largest = simd::max(simd::abs(off), largest);
-      }
-
-      const auto partners = lanes ^ (mask % N);
-      for (int pair = 0; pair < Order / 2; ++pair) {
-        const int p = pair + (pair & -lowest), q = p ^ mask;
-        const double c = cosine[p], s = sine[p];
-        Vector upper[Order / N], lower[Order / N];
-        for (int i = 0; i < Order; i += N) {
-          const auto rotate = [&](const double* rows) HPKERN_INLINE_LAMBDA {
-            const Vector u = simd::load<N>(rows + p * Order + i),
-                         v = simd::load<N>(rows + q * Order + i);
-            return std::pair{c * u + s * v, c * v - s * u};
-          };
-          const auto [u, v] = rotate(work.vectors);
-          simd::store(work.vectors + p * Order + i, u);
-          simd::store(work.vectors + q * Order + i, v);
-          std::tie(upper[i / N], lower[i / N]) = rotate(a);
-        }
-        for (int i = 0; i < Order; i += N) {
-          const auto rotate = [&](const Vector* row) HPKERN_INLINE_LAMBDA {
-            return simd::load<N>(cosine + i) * row[i / N] +
-                   simd::load<N>(sine + i) * simd::permute(row[(i ^ mask) / N], partners);
-          };
-          simd::store(a + p * Order + i, rotate(upper));
-          simd::store(a + q * Order + i, rotate(lower));
-        }
+  void solve() {
+    for (int k = 0; k < size_; ++k) {
+      reflect(k);
+      diagonal_[k] = matrix_[k * (Order + 1)];
+    }
+    for (int last = size_ - 1, steps = 0; last > 0 && steps < kMostSweeps * size_;) {
+      int first = last;
+      while (first > 0 && !(fabs(beside_[first - 1]) <= kNegligible)) --first;
+      if (first == last) {
+        --last;
+      } else {
+        chase(first, last), ++steps;
       }
     }
-    if (simd::largest(largest) <= kSettled) return;
+    for (int k = 0; k < size_; ++k) matrix_[k * (Order + 1)] = diagonal_[k];
   }
-}
 
-void diagonalise(OneThread, Workspace& work, int bits) {
+ private:
+  static constexpr double kNegligible = 0x1p-56;  // beside a trace of 1
+  static constexpr int N = std::min(Order, simd::kLanes<double>);
+  using Part = simd::Vec<double, N>;
+
+  // Householder's reflection of the rows after k, which leaves row k one entry beside the diagonal.
+  void reflect(int k) {
+    if (k + 1 == size_) return;
+    double u[Order] = {}, rest = 0;
+    const double next = beside_[k] = matrix_[k * Order + k + 1];
+    for (int j = k + 2; j < size_; ++j) u[j] = matrix_[k * Order + j], rest += u[j] * u[j];
+    if (rest <= kNegligible * kNegligible) return;
+    beside_[k] = -copysign(sqrt(next * next + rest), next);
+    u[k + 1] = next - beside_[k];
+    const double scale = -1 / (beside_[k] * u[k + 1]);  // 2 / |u|²
+
+    const auto along_u = [&](const double* rows, int i) HPKERN_INLINE_LAMBDA {
+      Part sum = {};
+      for (int j = k + 1; j < size_; ++j) sum += u[j] * simd::load<N>(rows + j * Order + i);
+      return sum * scale;
+    };
+    double w[Order];
+    Part overlap = {};
+    for (int i = 0; i < Order; i += N) {
+      simd::store(w + i, along_u(matrix_, i));
+      overlap += simd::load<N>(w + i) * simd::load<N>(u + i);
+    }
+    const double twice_counted = simd::sum(overlap) * scale / 2;
+    for (int i = 0; i < Order; ++i) w[i] -= twice_counted * u[i];
+    for (int i = 0; i < Order; i += N) {
+      const Part us = simd::load<N>(u + i), ws = simd::load<N>(w + i), turn = along_u(vectors_, i);
+      for (int j = k + 1, at = j * Order + i; j < size_; ++j, at += Order) {
+        simd::store(matrix_ + at, simd::load<N>(matrix_ + at) - u[j] * ws - w[j] * us);
+        simd::store(vectors_ + at, simd::load<N>(vectors_ + at) - u[j] * turn);
+      }
+    }
+  }
+
+  // An implicit QR step with Wilkinson's shift, on the rows from `first` to `last`.
+  void chase(int first, int last) {
+    const double half = (diagonal_[last - 1] - diagonal_[last]) / 2;
+    const double square = beside_[last - 1] * beside_[last - 1];
+    const double shift =
+        diagonal_[last] - square / (half + copysign(sqrt(half * half + square), half));
+    double x = diagonal_[first] - shift, bulge = beside_[first], off = bulge;
+    for (int k = first; k < last; ++k) {
+      if (fabs(x) + fabs(bulge) < 0x1p-500) x = 0x1p-500;  // their squares would vanish
+      const double squares = x * x + bulge * bulge, length = sqrt(squares);
+      const double c = x / squares * length, s = bulge / squares * length;
+      if (k > first) beside_[k - 1] = length;
+      const double t = s * (diagonal_[k + 1] - diagonal_[k]) + 2 * c * off;
+      diagonal_[k] += s * t, diagonal_[k + 1] -= s * t;
+      x = c * t - off;
+      if (k + 1 < last) bulge = s * beside_[k + 1], off = c * beside_[k + 1];
+      for (double *row = vectors_ + k * Order, *end = row + Order; row < end; row += N) {
+        const Part upper = simd::load<N>(row), lower = simd::load<N>(row + Order);
+        simd::store(row, c * upper + s * lower);
+        simd::store(row + Order, c * lower - s * upper);
+      }
+    }
+    beside_[last - 1] = x;
+  }
+
+  double *const matrix_, *const vectors_;
+  const int size_;
+  double diagonal_[Order] = {}, beside_[Order] = {};  // of the tridiagonal form
+};
+
+void diagonalise(OneThread, Workspace& work, int taps, int bits) {
   simd::unrolled<std::countr_zero(unsigned{kSolverTaps})>([&]<int I>() {
-    if (bits == I + 1) diagonalise_rows<2 << I>(work);
+    if (bits == I + 1) QrSolver<2 << I>(work, taps).solve();
   });
 }
 

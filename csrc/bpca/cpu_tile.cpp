@@ -102,9 +102,9 @@ int Tile<R>::add_table(bool is_inside) {
   for (int index = 3, filled = 1; index >= 0; filled *= outer_[index--].kernel) {
     const Axis& axis = outer_[index];
     for (int tap = axis.kernel - 1; tap >= 0; --tap) {
-      const int64_t offset = is_inside
-                                 ? tap * axis.dilation * axis.stride
-                                 : axis.voxel(index_[index], tap) * axis.stride - axis.origin(index_[index]);
+      const int64_t offset =
+          is_inside ? tap * axis.dilation * axis.stride
+                    : axis.voxel(index_[index], tap) * axis.stride - axis.origin(index_[index]);
       for (int line = 0; line < filled; ++line)
         offsets[tap * filled + line] = offsets[line] + offset;
     }

@@ -10,7 +10,11 @@
 
 namespace hpkern::bpca {
 
-inline constexpr int kSolverTaps = 32;
+#ifdef __CUDACC__
+inline constexpr int kSolverTaps = 32;  // the workspace must fit in shared memory
+#else
+inline constexpr int kSolverTaps = 64;
+#endif
 inline constexpr int kLargestTeam = 1024;
 inline constexpr int kMostSweeps = 30;
 inline constexpr double kSettled =
@@ -21,7 +25,7 @@ struct Workspace {
   double total[MomentRow{kSolverTaps}.entries()];
   double matrix[kSolverTaps * kSolverTaps], vectors[kSolverTaps * kSolverTaps];
   double cosine[kSolverTaps / 2], sine[kSolverTaps / 2], weight[kSolverTaps];
-  int unsettled_sweep[kSolverTaps / 2];
+  int unsettled_sweep[kSolverTaps / 2], place[kSolverTaps];
 };
 
 inline void check_solver_taps(int64_t taps) {
@@ -67,7 +71,7 @@ struct Moments {
 // Cyclic Jacobi on work.matrix, of trace 1 and order 2^bits. Round m rotates every pair (p, p ^ m)
 // at once. The eigenvalues end on the diagonal and their vectors in the rows of work.vectors.
 template <class Team>
-HPKERN_INLINE void diagonalise(Team team, Workspace& work, int bits) {
+HPKERN_INLINE void diagonalise(Team team, Workspace& work, int, int bits) {
   const int order = 1 << bits, pairs = order / 2;
   double* const a = work.matrix;
   const auto rotate = [&](int pair, double& p, double& q) {
@@ -140,23 +144,26 @@ HPKERN_INLINE void decompose(Team team, Workspace& work, int taps, Covariance co
     work.matrix[item] = varies && i < taps && j < taps ? covariance(i, j) / trace : 0;
     work.vectors[item] = i == j;
   });
-  if (varies) diagonalise(team, work, bits);
+  if (varies) diagonalise(team, work, taps, bits);
 
-  team.each(taps, [&](int i) { work.weight[i] = sign_of(work.vectors + i * order, taps); });
-  team.each(taps * taps, [&](int item) {
-    const int i = item / taps, tap = item % taps;
+  team.each(taps, [&](int i) {
     const double value = work.matrix[i * (order + 1)];
     int place = 0;
     for (int j = 0; j < taps; ++j) {
       const double other = work.matrix[j * (order + 1)];
       place += other > value || (other == value && j < i);
     }
-    double entry = work.weight[i] * work.vectors[i * order + tap];
+    work.place[i] = place;
+    work.weight[i] = sign_of(work.vectors + i * order, taps);
+    if (spectrum) spectrum[place] = value * trace;
+  });
+  team.each(taps * order, [&](int item) {
+    const int i = item >> bits, tap = item & (order - 1), place = work.place[i];
+    if (tap >= taps) return;
+    double entry = work.weight[i] * work.vectors[item];
     if (!varies) entry = finite ? 1 / sqrt(static_cast<double>(taps)) : NAN;
     if (place < rank) components[place * taps + tap] = static_cast<R>(entry);
-    if (!spectrum) return;
-    spectrum[(1 + place) * taps + tap] = entry;
-    if (tap == 0) spectrum[place] = value * trace;
+    if (spectrum) spectrum[(1 + place) * taps + tap] = entry;
   });
 }
 

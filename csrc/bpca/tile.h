@@ -108,7 +108,9 @@ class Tile {
     const int64_t at = sheets_[0].start + tables_[sheets_[0].table + line] + places_[0].offset;
     const T* const source = static_cast<T*>(data_) + at;
     const Cut<R>& cut = *places_[0].cut;
-    return simd::permute(at <= last_roomy_ ? simd::load<kLanes<R>>(source) : load_slowly(source, cut.span), cut.gather);
+    return simd::permute(
+        at <= last_roomy_ ? simd::load<kLanes<R>>(source) : load_slowly(source, cut.span),
+        cut.gather);
   }
 
   int64_t tiles_per_sample;

@@ -50,7 +50,7 @@ def _prepare(
     twist, offset, count = torch.empty_like(mean), torch.empty_like(mean), cut.per_sample
 
     kernels = backends.kernels(backend, "bpca")
-    solver, call = operators.solver_for(kernels, cut.taps), functools.partial
+    solver, call = operators.solver_for(backend, cut.taps), functools.partial
     calls = {
         "moments": call(kernels.moments, x, moments, False, None, None, None, 0),
         "solve": call(solver.solve, moments, mean, components, spectrum),

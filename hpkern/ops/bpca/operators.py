@@ -18,11 +18,10 @@ from hpkern.ops.bpca import algebra, operands, rescaling
 from hpkern.ops.bpca.blocks import Blocking, blocking, blocking_of, fill_remainder
 from hpkern.ops.bpca.tiling import add_margins, is_channels_last
 
-_SOLVER_TAPS = 32  # kSolverTaps of csrc/bpca/solver.h
 
-
-def solver_for(kernels: Any, taps: int) -> Any:
-    return kernels if taps <= _SOLVER_TAPS else algebra
+def solver_for(backend: str, taps: int) -> Any:
+    most = 64 if backend == "cpu" else 32  # kSolverTaps of csrc/bpca/solver.h
+    return backends.kernels(backend, "bpca") if taps <= most else algebra
 
 
 def _by_group(sums: Tensor, shared: bool) -> Tensor:
@@ -72,7 +71,7 @@ def _pool_unscaled(
     y, mean, components, spectrum = _pool_outputs(x, cut, shared)
     moments = cut.empty_sums(x, algebra.moment_entries(cut.taps), backend)
     kernels.moments(blocks, moments, shared, None, None, None, 0)
-    solver_for(kernels, cut.taps).solve(_by_group(moments, shared), mean, components, spectrum)
+    solver_for(backend, cut.taps).solve(_by_group(moments, shared), mean, components, spectrum)
     with_huge_pages(y)
     for j in range(cut.rank):
         kernels.project(blocks, cut.scores(y, j), mean, components, j)
@@ -171,7 +170,7 @@ def _pool_backward(
     def write(target: Any, j: int) -> None:
         scores = cut.scores(grad, j)
         kernels.correlate(blocks, scores, sums, None, mean, None, 0)
-        solver_for(kernels, taps).adjoint(
+        solver_for(backend, taps).adjoint(
             *(_by_group(sums, shared), spectrum, j, count),
             None if grad_mean is None or j else grad_mean.contiguous(),
             None if grad_components is None else grad_components[:, j].contiguous(),

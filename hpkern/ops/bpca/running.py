@@ -110,8 +110,8 @@ def _update(
     if backend == "reference":
         algebra.update(moments, *state, momentum)
     else:
-        kernels = backends.kernels(backends.resolve(backend, moments, *state), "bpca")
-        operators.solver_for(kernels, taps).update(moments.contiguous(), *state, momentum)
+        solver = operators.solver_for(backends.resolve(backend, moments, *state), taps)
+        solver.update(moments.contiguous(), *state, momentum)
 
 
 def _check_moments(moments: Tensor, mean: Tensor, *_: Any) -> None:

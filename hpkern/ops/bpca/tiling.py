@@ -104,10 +104,12 @@ def add_margins(grad: Tensor, margins: Sequence[int]) -> Tensor:
     for dim, before, after in zip((4, 3, 2), margins[::2], margins[1::2], strict=True):
         size = grad.shape[dim] - before - after
         inside = grad.narrow(dim, before, size)
-        if before:
-            inside.select(dim, 0).add_(grad.narrow(dim, 0, before).sum(dim))
-        if after:
-            inside.select(dim, -1).add_(grad.narrow(dim, before + size, after).sum(dim))
+        for edge, start, count in ((0, 0, before), (-1, before + size, after)):
+            if count:
+                margin = grad.narrow(dim, start, count)
+                inside.select(dim, edge).add_(
+                    margin.squeeze(dim) if count == 1 else margin.sum(dim)
+                )
         grad = inside
     return grad
 
