@@ -33,12 +33,13 @@ class QrSolver {
  public:
   QrSolver(Workspace& work, int size) : matrix_(work.matrix), vectors_(work.vectors), size_(size) {}
 
-  void solve() {
+  [[gnu::noinline]] void solve() {
     for (int k = 0; k < size_; ++k) {
       reflect(k);
       diagonal_[k] = matrix_[k * (Order + 1)];
     }
-    for (int last = size_ - 1, steps = 0; last > 0 && steps < kMostSweeps * size_;) {
+    for (int last = size_ - 1, steps = 0;
+         last > 0 && steps < kMostSweeps * size_;) {
       int first = last;
       while (first > 0 && !(fabs(beside_[first - 1]) <= kNegligible)) --first;
       if (first == last) {

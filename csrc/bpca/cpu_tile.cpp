@@ -29,13 +29,20 @@ Tile<R>::Tile(const Windows& x, const Packing<R>& packing, int most_slots)
   const int64_t columns = counts_[kColumns] = ceil_div(inner_.count, packing.blocks);
 
   first_alike_ = ceil_div(inner_.first_inside, packing.blocks);
-  repeats_ = std::max<int64_t>(inner_.end_inside / packing.blocks - first_alike_ - 1, 0);
-  cuts_.reserve(columns - repeats_);
-  for (int64_t column = 0; column < columns; column += column == first_alike_ ? 1 + repeats_ : 1) {
+  end_alike_ = std::max<int64_t>(inner_.end_inside / packing.blocks, first_alike_ + 1);
+  for (int64_t column = 0; column < columns;
+       column = column == first_alike_ ? end_alike_ : column + 1) {
     cuts_.push_back(cut_at(column, !x.tiles));
   }
+  choose_box(most_slots);
+  list_places();
+  add_table(true);
+}
 
-  unit_blocks_ = packing.blocks;
+// Takes in whole axes while they fit and their windows are inside, then shares out the next.
+template <class R>
+void Tile<R>::choose_box(int most_slots) {
+  unit_blocks_ = packing_.blocks;
   while (level_ > 0 && unit_slots_ * counts_[level_] <= most_slots) {
     const bool is_row = level_ == kColumns;
     if (!is_row && !(outer_[level_].holds(0) && outer_[level_].holds(counts_[level_] - 1))) break;
@@ -45,20 +52,41 @@ Tile<R>::Tile(const Windows& x, const Packing<R>& packing, int most_slots)
   units_ = ceil_div(counts_[level_], ceil_div(counts_[level_], most_slots / unit_slots_));
   tiles_per_sample = ceil_div(counts_[level_], units_);
   for (int axis = 0; axis < level_; ++axis) tiles_per_sample *= counts_[axis];
+}
 
-  // All tiles have the same places, unless they are parts of rows.
-  places_.reserve(units_ * unit_slots_);
-  if (level_ < kColumns) place_columns(0, columns);
+// For a tile that is part of a row, it lists alike columns and then one column of each kind.
+template <class R>
+void Tile<R>::list_places() {
+  places_.reserve(units_ * unit_slots_ + cuts_.size());
+  const int blocks = packing_.blocks;
+  if (level_ == kColumns) {
+    for (int i = 0; i < units_; ++i) {
+      places_.push_back(
+          {i * blocks * inner_.step * inner_.stride, &cuts_[first_alike_], i * blocks});
+    }
+    for (const Cut<R>& cut : cuts_) places_.push_back({0, &cut, 0});
+    return;
+  }
+  for (int i = 0; i < counts_[kColumns]; ++i) {
+    places_.push_back(
+        {inner_.voxel(i * blocks, 0) * inner_.stride, &cuts_[kind_of(i)], i * blocks});
+  }
   for (int axis = kColumns - 1; axis >= level_; --axis) {
     const size_t within = places_.size();
+    const int blocks_within = within / counts_[kColumns] * inner_.count;
     places_.resize(within * (axis == level_ ? units_ : counts_[axis]));
     for (size_t i = within; i < places_.size(); ++i) {
       places_[i] = places_[i - within];
-      places_[i].first_block += within / columns * inner_.count;
       places_[i].offset += outer_[axis].step * outer_[axis].stride;
+      places_[i].first_block += blocks_within;
     }
   }
-  add_table(true);
+}
+
+// Which of the cuts a column has.
+template <class R>
+int Tile<R>::kind_of(int64_t column) const {
+  return column + first_alike_ - std::clamp(column, first_alike_, end_alike_ - 1);
 }
 
 template <class R>
@@ -83,16 +111,6 @@ Cut<R> Tile<R>::cut_at(int64_t column, bool adds) const {
   return cut;
 }
 
-template <class R>
-void Tile<R>::place_columns(int64_t first, int64_t end) {
-  places_.clear();
-  for (int64_t column = first; column < end; ++column) {
-    const int64_t kind = column - std::clamp<int64_t>(column - first_alike_, 0, repeats_);
-    places_.push_back({inner_.voxel(column * packing_.blocks, 0) * inner_.stride, &cuts_[kind],
-                       static_cast<int>((column - first) * packing_.blocks)});
-  }
-}
-
 // Lists the offsets of the lines from a window's origin: of any window inside, or of this one.
 template <class R>
 int Tile<R>::add_table(bool is_inside) {
@@ -105,8 +123,7 @@ int Tile<R>::add_table(bool is_inside) {
       const int64_t offset =
           is_inside ? tap * axis.dilation * axis.stride
                     : axis.voxel(index_[index], tap) * axis.stride - axis.origin(index_[index]);
-      for (int line = 0; line < filled; ++line)
-        offsets[tap * filled + line] = offsets[line] + offset;
+      for (int i = 0; i < filled; ++i) offsets[tap * filled + i] = offsets[i] + offset;
     }
   }
   return table;
@@ -116,7 +133,7 @@ template <class R>
 int64_t Tile<R>::origin() const {
   int64_t offset = sample * sample_stride_;
   for (int axis = 0; axis < kColumns; ++axis) offset += outer_[axis].origin(index_[axis]);
-  return offset;
+  return offset + inner_.voxel(index_[kColumns] * packing_.blocks, 0) * inner_.stride;
 }
 
 template <class R>
@@ -138,97 +155,32 @@ bool Tile<R>::next() {
   const int64_t first = unit, end = std::min(first + units_, counts_[level_]), start = origin();
   first_block += blocks;
   slots = (end - first) * unit_slots_, blocks = (end - first) * unit_blocks_;
-  if (level_ == kColumns) {
-    place_columns(first, end);
-    blocks = std::min<int64_t>(blocks, inner_.count - first * unit_blocks_);
-  }
+  const bool in_row = level_ == kColumns;
+  if (in_row) blocks = std::min<int64_t>(blocks, inner_.count - first * unit_blocks_);
 
-  // Windows that reach outside have lines of their own.
+  // Windows that reach outside have lines or a cut of their own, and so a sheet.
+  const int64_t first_alike = in_row ? first_alike_ : outer_[level_].first_inside;
+  const int64_t end_alike = in_row ? end_alike_ : outer_[level_].end_inside;
   sheets_.clear(), tables_.resize(packing_.lines);
   while (unit < end) {
     bool is_inside = true;
     for (int axis = 0; axis < kColumns; ++axis) is_inside &= outer_[axis].holds(index_[axis]);
-    int64_t alike = end - unit;
-    if (level_ < kColumns) {
-      alike = outer_[level_].holds(unit) ? std::min(alike, outer_[level_].end_inside - unit) : 1;
-    }
-    const auto count = [](int64_t value) { return static_cast<int>(value); };
-    sheets_.push_back({origin(), count(alike * unit_slots_), is_inside ? 0 : add_table(false),
-                       count((unit - first) * unit_slots_), count((unit - first) * unit_blocks_)});
-    unit += alike;
+    const bool is_alike = first_alike <= unit && unit < end_alike;
+    const int units = is_alike ? std::min(end, end_alike) - unit : 1, done = unit - first;
+    sheets_.push_back({origin(), units * unit_slots_,
+                       in_row && !is_alike ? units_ + kind_of(unit) : 0,
+                       is_inside ? 0 : add_table(false), done * unit_slots_, done * unit_blocks_});
+    unit += units;
   }
 
   for (int axis = level_; axis > 0 && index_[axis] == counts_[axis]; --axis) {
     index_[axis] = 0, ++index_[axis - 1];
   }
   to_next_tile_ = origin() - start;
-  if (level_ == kColumns)
-    to_next_tile_ += inner_.voxel(unit * unit_blocks_, 0) * inner_.stride - places_[0].offset;
   return true;
-}
-
-template <class R>
-Scores<R>::Scores(const Tensor& tensor, int most_blocks)
-    : data_(tensor.data),
-      dtype_(tensor.dtype),
-      sample_stride_(tensor.stride[0]),
-      values_(tensor ? most_blocks + kLanes<R> : 0) {
-  if (tensor && (dtype_ == DType::kFloat64) != std::is_same_v<R, double>) {
-    throw std::invalid_argument("float64 tensors cannot be mixed with others");
-  }
-  // Axes that continue one another are merged, for longer rows.
-  for (int axis = 4, filled = 0; axis >= 1; --axis) {
-    if (tensor.size[axis] <= 1) continue;
-    if (filled && tensor.stride[axis] == size_[filled - 1] * stride_[filled - 1]) {
-      size_[filled - 1] *= tensor.size[axis];
-    } else {
-      size_[filled] = tensor.size[axis];
-      stride_[filled++] = tensor.stride[axis];
-    }
-  }
-}
-
-namespace {
-
-template <bool Writes, class T, class R>
-void move_row(T* stored, int64_t step, R* values, int count) {
-  const auto move = [=]<int N>(int64_t i) HPKERN_INLINE_LAMBDA {
-    if (N == kLanes<R>) prefetch(stored, i + count);  // where the next tile's probably are
-    if constexpr (Writes) {
-      simd::store(stored + i * step, simd::load<N>(values + i));
-    } else {
-      simd::store(values + i, simd::load<N>(stored + i * step));
-    }
-  };
-  if (step == 1) return simd::for_each_vector<kLanes<R>>(0, count, move);
-  if (step == 0 && !Writes) return std::fill(values, values + count, simd::load<1>(stored)[0]);
-  simd::for_each_vector<1>(0, count, move);
-}
-
-}  // namespace
-
-template <class R>
-template <bool Writes>
-void Scores<R>::move(const Tile<R>& tile) {
-  for (int done = 0, count; done < tile.blocks; done += count) {
-    int64_t at = tile.sample * sample_stride_, rest = tile.first_block + done;
-    count = std::min<int64_t>(size_[0] - rest % size_[0], tile.blocks - done);
-    for (int axis = 0; rest; rest /= size_[axis++]) at += rest % size_[axis] * stride_[axis];
-    dispatch_float(dtype_, [&]<class T>() {
-      if constexpr (std::is_same_v<Real<T>, R>) {
-        move_row<Writes>(static_cast<T*>(data_) + at, stride_[0], values() + done, count);
-      }
-    });
-  }
 }
 
 template class Tile<float>;
 template class Tile<double>;
-template class Scores<float>;
-template class Scores<double>;
-template void Scores<float>::move<false>(const Tile<float>&);
-template void Scores<float>::move<true>(const Tile<float>&);
-template void Scores<double>::move<false>(const Tile<double>&);
-template void Scores<double>::move<true>(const Tile<double>&);
 
 }  // namespace hpkern::bpca

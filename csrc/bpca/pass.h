@@ -2,7 +2,7 @@
 // They compute in float32, or in float64 for float64, and touch each voxel's memory once.
 #pragma once
 
-#include "bpca/tile.h"
+#include "bpca/scores.h"
 #include "common/parallel.h"
 
 namespace hpkern::bpca {

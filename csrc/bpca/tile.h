@@ -105,9 +105,9 @@ class Tile {
   // One line of the tile's first slot.
   template <class T>
   Vec<R> first_slot(int line) const {
-    const int64_t at = sheets_[0].start + tables_[sheets_[0].table + line] + places_[0].offset;
+    const int64_t at = sheets_[0].start + tables_[sheets_[0].table + line];
     const T* const source = static_cast<T*>(data_) + at;
-    const Cut<R>& cut = *places_[0].cut;
+    const Cut<R>& cut = *places_[sheets_[0].first_place].cut;
     return simd::permute(
         at <= last_roomy_ ? simd::load<kLanes<R>>(source) : load_slowly(source, cut.span),
         cut.gather);
@@ -134,14 +134,16 @@ class Tile {
     int first_block;
   };
 
-  // Slots at the first of `places_` from `start`, with lines at the offsets from `table` on.
+  // Slots at consecutive places from `start`, with lines at the offsets from `table` on.
   struct Sheet {
     int64_t start;
-    int slots, table, first_slot, first_block;
+    int slots, first_place, table, first_slot, first_block;
   };
 
   Cut<R> cut_at(int64_t column, bool adds) const;
-  void place_columns(int64_t first, int64_t end);
+  int kind_of(int64_t column) const;
+  void choose_box(int most_slots);
+  void list_places();
   int add_table(bool is_inside);
   int64_t origin() const;
 
@@ -158,12 +160,13 @@ class Tile {
   template <class T, int Lines, int Rounds = 1, class Body>
   HPKERN_INLINE void walk(int first_line, Body body) const {
     const int64_t ahead = to_next_tile_;
-    const Place* const places = places_.data();
     for (const Sheet sheet : sheets_) {
+      const Place* const places = &places_[sheet.first_place];
       const int64_t* const table = &tables_[sheet.table];
       T* lines[Lines];
-      for (int i = 0; i < Lines; ++i)
+      for (int i = 0; i < Lines; ++i) {
         lines[i] = static_cast<T*>(data_) + (sheet.start + table[first_line + i]);
+      }
       const int64_t last_roomy = last_roomy_ - sheet.start - table[packing_.lines - 1];
       for (int round = 0; round < Rounds; ++round) {
         for (int index = round; index < sheet.slots; index += Rounds) {
@@ -186,38 +189,18 @@ class Tile {
   int64_t sample_stride_;
   int64_t last_roomy_;  // the last offset at which one load brings a slot and stays in the volume
   Axis outer_[kColumns], inner_;
-  std::vector<Cut<R>> cuts_;  // of each column, except for `repeats_` after `first_alike_`
-  int64_t first_alike_, repeats_;
+  int64_t first_alike_, end_alike_;  // the columns that share a cut
+  std::vector<Cut<R>> cuts_;
 
   // A tile is up to `units_` steps along the axis `level_`, and the whole of the axes within.
-  int64_t counts_[kColumns + 1], units_, unit_slots_ = 1, unit_blocks_;
-  int level_ = kColumns;
-  std::vector<Place> places_;
+  int64_t counts_[kColumns + 1];
+  int level_ = kColumns, units_, unit_slots_ = 1, unit_blocks_;
+  std::vector<Place> places_;  // of a whole tile
 
-  int64_t index_[kColumns + 1], tiles_left_, to_next_tile_;
+  int64_t index_[kColumns + 1] = {};  // of the next tile
+  int64_t tiles_left_ = 0, to_next_tile_ = 0;
   std::vector<Sheet> sheets_;
   std::vector<int64_t> tables_;
-};
-
-// One score for each block, in a tensor of any type and strides, moved a tile at a time.
-template <class R>
-class Scores {
- public:
-  Scores(const Tensor& tensor, int most_blocks);
-
-  explicit operator bool() const { return data_; }
-  R* values() { return values_.data(); }
-  void read(const Tile<R>& tile) { move<false>(tile); }
-  void write(const Tile<R>& tile) { move<true>(tile); }
-
- private:
-  template <bool Writes>
-  void move(const Tile<R>& tile);
-
-  void* data_;
-  DType dtype_;
-  int64_t sample_stride_, size_[4] = {1, 1, 1, 1}, stride_[4] = {1, 0, 0, 0};  // innermost first
-  std::vector<R> values_;
 };
 
 }  // namespace hpkern::bpca

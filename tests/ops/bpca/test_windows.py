@@ -63,7 +63,7 @@ def test_any_strides_and_type(backend, device, data):
     assert gradient <= case.gradient_tolerance
 
 
-@pytest.mark.parametrize("kernel", [1, (2, 4, 4), (3, 4, 3)], ids=str)
+@pytest.mark.parametrize("kernel", [1, (2, 4, 4), (3, 4, 3), 4, (5, 4, 4)], ids=str)
 def test_windows_at_the_limits_of_the_solver(kernel, backend, device):
     def pool(x):
         y, basis = HF.bpca_pool3d(x, kernel, return_basis=True)
@@ -91,6 +91,55 @@ def test_rows_longer_than_a_vector(window, channels_last, dtype, backend):
     forward, gradient = case.errors(backend, "cpu")
     assert forward <= case.tolerance
     assert gradient <= case.gradient_tolerance
+
+
+@st.composite
+def wide_axes(draw):
+    kernel, dilation = (
+        draw(st.sampled_from([1, 2, 2, 3, 5, 9, 17])),
+        draw(st.sampled_from([1, 1, 3])),
+    )
+    stride = draw(st.sampled_from([kernel, kernel, 1, 2, 20]))
+    return kernel, stride, draw(st.sampled_from([0, kernel // 2])), dilation
+
+
+@pytest.mark.parametrize("backend", CPU_BACKENDS, indirect=True)
+@given(
+    wide_axes(),
+    st.sampled_from([(2, 2, 0, 1), (3, 2, 1, 1)]),
+    st.sampled_from([(70, 6, 53), (2, 5, 1301), (3, 150, 50)]),
+    st.sampled_from([torch.float32, torch.float64]),
+    st.booleans(),
+    st.booleans(),
+)
+def test_wide_windows_over_many_tiles(
+    backend, width, height, shape, dtype, channels_last, ceil_mode
+):
+    x = smooth(2, shape[0], 1, *shape[1:], dtype=dtype, channels_last=channels_last)[:, :, 0]
+    window = *zip(height, width, strict=True), False, ceil_mode
+    case = Case("wide", lambda: [x], lambda x: HF.bpca_pool2d(x, *window), *TOLERANCES[dtype])
+    forward, gradient = case.errors(backend, "cpu")
+    assert forward <= case.tolerance
+    assert gradient <= case.gradient_tolerance
+
+
+@pytest.mark.parametrize("backend", CPU_BACKENDS, indirect=True)
+@given(
+    st.sampled_from([2, 3, 8, 27, 64]),
+    st.lists(st.sampled_from([0, 1e-30, 1e-9, 0.3, 1.0]), min_size=1),
+)
+def test_any_spectrum(backend, taps, deviations):
+    """Tied, vanishing and widely spread eigenvalues."""
+    deviations = torch.tensor([1.0, *deviations] * taps, dtype=torch.float64)[:taps]
+    axes = torch.linalg.qr(torch.randn(taps, taps, dtype=torch.float64)).Q
+    rows = torch.cat([deviations[:, None] * axes, -deviations[:, None] * axes])
+    y, basis = HF.bpca_pool2d(rows[None], (1, taps), return_basis=True, n_components=taps)
+    vectors, scores = basis.components.view(taps, taps), y.view(taps, -1)
+    close = {"rtol": 0, "atol": 1e-12}
+    assert_close(vectors @ vectors.T, torch.eye(taps, dtype=torch.float64), **close)
+    assert_close(
+        scores @ scores.T / 2, deviations.sort(descending=True).values.square().diag(), **close
+    )
 
 
 def test_broadcast_gradients(device):
