@@ -132,7 +132,7 @@ class MomentSummer {
   void operator()(const Chunk& chunk) {
     double* const row = chunk.zeroed_row(job_.sums);
     const int64_t leader = shared_ ? 0 : chunk.sample;
-    read_first_block({leader, 0, 1}, anchor_);
+    read_anchor(leader);
     if (chunk.sample == leader && chunk.index == 0) {
       for_each_tap([&](int i, int line, int tap) { row[at_.anchor(i)] = anchor_[line][tap]; });
     }
@@ -160,18 +160,27 @@ class MomentSummer {
     }
   }
 
-  void read_first_block(Run run, std::vector<Vec<R>>& block) {
+  void read_anchor(int64_t sample) {
+    x_.start({sample, 0, 1}), x_.next();
+    for (int line = 0; line < packing_.lines; ++line) anchor_[line] = x_.template peek<T>(line, 0);
+  }
+
+  // The median of three blocks: seldom an outlier, and exactly the background where most is that.
+  void choose_shift(Run run) {
     x_.start(run), x_.next();
     for (int line = 0; line < packing_.lines; ++line) {
-      block[line] = simd::permute(x_.template first_slot<T>(line), packing_.tap_of_lane);
+      const auto at = [&](int halves) { return x_.template peek<T>(line, halves); };
+      const Vec<R> a = at(0), b = at(1), c = at(2);
+      const Vec<R> median = simd::max(simd::min(a, b), simd::min(simd::max(a, b), c));
+      shift_[line] = simd::permute(median, packing_.tap_of_lane);
     }
   }
 
-  // A run is summed about its first block. It is summed again, which is rare, if its squares leave
-  // float32's range, or if that block is an outlier, which would cost the others their digits.
+  // A run is summed again, which is rare, if its squares leave float32's range, or if the shift is
+  // so far from the mean that the scatter would lose its digits.
   void add_run(Run run, double* row) {
-    constexpr double kMostCancellation = 16;
-    read_first_block(run, shift_);
+    constexpr double kMostCancellation = 8;
+    choose_shift(run);
     sum(run, 1);
     const R size = squares_ == 0 && varies_ ? std::numeric_limits<R>::min() : std::sqrt(squares_);
     const R scale = rescaling(size);

@@ -102,15 +102,16 @@ class Tile {
     });
   }
 
-  // One line of the tile's first slot.
+  // One line of the tile's first slot (0), one further on (1) or its last (2).
   template <class T>
-  Vec<R> first_slot(int line) const {
-    const int64_t at = sheets_[0].start + tables_[sheets_[0].table + line];
+  Vec<R> peek(int line, int halves) const {
+    const Sheet& sheet = halves ? sheets_.back() : sheets_.front();
+    const Place& place = places_[sheet.first_place + (sheet.slots - 1) * halves / 2];
+    const int64_t at = sheet.start + tables_[sheet.table + line] + place.offset;
     const T* const source = static_cast<T*>(data_) + at;
-    const Cut<R>& cut = *places_[sheets_[0].first_place].cut;
-    return simd::permute(
-        at <= last_roomy_ ? simd::load<kLanes<R>>(source) : load_slowly(source, cut.span),
-        cut.gather);
+    const Vec<R> voxels =
+        at <= last_roomy_ ? simd::load<kLanes<R>>(source) : load_slowly(source, place.cut->span);
+    return simd::permute(voxels, place.cut->gather);
   }
 
   int64_t tiles_per_sample;
