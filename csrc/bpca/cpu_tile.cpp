@@ -3,10 +3,20 @@
 namespace hpkern::bpca {
 
 template <class R>
-Tile<R>::Axis::Axis(const Windows::Axis& axis, int64_t count) : Windows::Axis(axis), count(count) {
+Tile<R>::Axis::Axis(const Windows::Axis& axis, int64_t count, bool averages)
+    : Windows::Axis(axis), count(count) {
   const int64_t origins = size + padding - (kernel - 1) * dilation;
-  first_inside = ceil_div(padding, step);
-  end_inside = std::min(ceil_div(std::max<int64_t>(origins, 0), step), count);
+  const int64_t neighbours = averages ? (kernel - 1) / step : 0;  // that overlap, on one side
+  first_inside = std::max(ceil_div(padding, step), neighbours);
+  end_inside = std::min(ceil_div(std::max<int64_t>(origins, 0), step), count - neighbours);
+}
+
+// Averaged windows have no dilation.
+template <class R>
+R Tile<R>::Axis::share(int64_t window, int64_t tap) const {
+  if (voxel(window, tap) != window * step - padding + tap) return 0;
+  const int64_t before = std::min((kernel - 1 - tap) / step, window);
+  return R{1} / (1 + before + std::min(tap / step, count - 1 - window));
 }
 
 // The one that a window's tap stands for.
@@ -17,10 +27,10 @@ int64_t Tile<R>::Axis::voxel(int64_t window, int64_t tap) const {
 
 template <class R>
 Tile<R>::Tile(const Windows& x, const Packing<R>& packing, int most_slots)
-    : packing_(packing), data_(x.data), sample_stride_(x.stride[0]) {
+    : packing_(packing), averages_(x.averages), data_(x.data), sample_stride_(x.stride[0]) {
   last_roomy_ = (x.size[0] - 1) * sample_stride_ + 1 - kLanes<R>;
   for (int index = 0; index < 4; ++index) {
-    const Axis axis(x.axes[index], x.size[1 + index]);
+    const Axis axis(x.axes[index], x.size[1 + index], averages_);
     last_roomy_ += (axis.size - 1) * axis.stride;
     (!packing.fits ? outer_[index] : index < 3 ? outer_[index + 1] : inner_) = axis;
   }
@@ -100,8 +110,9 @@ Cut<R> Tile<R>::cut_at(int64_t column, bool adds) const {
   cut.filled = packing_.block_of_lane < cut.blocks;
   size_t terms[kLanes<R>] = {};
   for (int lane = 0; lane < cut.lanes; ++lane) {
-    const int voxel =
-        inner_.voxel(first + packing_.block_of_lane[lane], packing_.tap_of_lane[lane]) - begin;
+    const int64_t window = first + packing_.block_of_lane[lane], tap = packing_.tap_of_lane[lane];
+    const int voxel = inner_.voxel(window, tap) - begin;
+    if (averages_) cut.shares[lane] = inner_.share(window, tap);
     cut.gather[lane] = voxel;
     cut.is_in_order &= voxel == lane;
     if (!adds) continue;
@@ -111,19 +122,23 @@ Cut<R> Tile<R>::cut_at(int64_t column, bool adds) const {
   return cut;
 }
 
-// Lists the offsets of the lines from a window's origin: of any window inside, or of this one.
+// Lists the lines' offsets from a window's origin, and their shares: of the next tile's window, or
+// of any inside.
 template <class R>
 int Tile<R>::add_table(bool is_inside) {
   const int table = tables_.size();
   tables_.resize(table + packing_.lines);
   int64_t* const offsets = tables_.data() + table;
+  if (averages_) shares_.resize(tables_.size()), shares_[table] = 1;
   for (int index = 3, filled = 1; index >= 0; filled *= outer_[index--].kernel) {
     const Axis& axis = outer_[index];
+    const int64_t window = is_inside ? axis.first_inside : index_[index];
     for (int tap = axis.kernel - 1; tap >= 0; --tap) {
-      const int64_t offset =
-          is_inside ? tap * axis.dilation * axis.stride
-                    : axis.voxel(index_[index], tap) * axis.stride - axis.origin(index_[index]);
+      const int64_t offset = axis.voxel(window, tap) * axis.stride - axis.origin(window);
       for (int i = 0; i < filled; ++i) offsets[tap * filled + i] = offsets[i] + offset;
+      if (!averages_) continue;
+      const R share = axis.share(window, tap);
+      for (int i = table; i < table + filled; ++i) shares_[tap * filled + i] = shares_[i] * share;
     }
   }
   return table;

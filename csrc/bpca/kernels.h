@@ -23,7 +23,8 @@ struct Windows : Tensor {
     int64_t kernel, step, padding, dilation;  // the windows'
   };
 
-  bool tiles = true;  // if not, `out` is added to
+  bool tiles = true;      // if not, `out` is added to
+  bool averages = false;  // a tap counts as its share of the windows on its voxel, and 0 outside
   Axis axes[4] = {};
 };
 

@@ -24,6 +24,7 @@ template <class R>
 struct Cut {
   Indices<R> filled;                // a mask of the lanes that hold a block
   Indices<R> gather;                // the voxel that each lane stands for
+  Vec<R> shares;                    // of each lane along the row, if the windows are averaged
   std::vector<Indices<R>> scatter;  // the lanes that each voxel is the sum of, or -1
   int blocks, lanes, span;          // the span is in voxels
   bool is_in_order;                 // whether `gather` leaves the lanes as they are
@@ -33,6 +34,14 @@ template <class R>
 struct Slot {
   int index, first_block;  // within the tile
   const Cut<R>& cut;
+  const R* shares;  // of each line, or null
+
+  template <int Lines>
+  HPKERN_INLINE void weigh(Vec<R> (&values)[Lines]) const {
+    if (shares) [[unlikely]] {
+      for (int i = 0; i < Lines; ++i) values[i] *= cut.shares * shares[i];
+    }
+  }
 
   HPKERN_INLINE Vec<R> masked(Vec<R> values) const {
     return simd::bit_cast<R>(reinterpret_cast<Indices<R>>(values) & cut.filled);
@@ -60,6 +69,7 @@ class Tile {
       if (!slot.cut.is_in_order) [[unlikely]] {
         for (int i = 0; i < Lines; ++i) values[i] = simd::permute(values[i], slot.cut.gather);
       }
+      slot.weigh(values);
       body(slot, values);
     });
   }
@@ -83,6 +93,7 @@ class Tile {
     walk<R, Lines, 2>(first_line, [&](Slot<R> slot, auto line, bool is_roomy) HPKERN_INLINE_LAMBDA {
       Vec<R> values[Lines];
       body(slot, values);
+      slot.weigh(values);
       if (!slot.cut.is_in_order) {
         Vec<R> sums[Lines] = {};
         for (const Indices<R> lanes : slot.cut.scatter) {
@@ -119,14 +130,15 @@ class Tile {
   int slots = 0, blocks = 0;
 
  private:
-  // Its windows from `first_inside` to `end_inside` lie inside the volume.
+  // Its windows from `first_inside` to `end_inside` lie inside the volume, and are averaged alike.
   struct Axis : Windows::Axis {
     int64_t count, first_inside, end_inside;
 
-    Axis(const Windows::Axis& axis = {1, 1, 1, 1, 0, 1}, int64_t count = 1);
+    Axis(const Windows::Axis& axis = {1, 1, 1, 1, 0, 1}, int64_t count = 1, bool averages = false);
     bool holds(int64_t window) const { return first_inside <= window && window < end_inside; }
     int64_t origin(int64_t window) const { return (window * step - padding) * stride; }
     int64_t voxel(int64_t window, int64_t tap) const;
+    R share(int64_t window, int64_t tap) const;
   };
 
   struct Place {
@@ -164,6 +176,7 @@ class Tile {
     for (const Sheet sheet : sheets_) {
       const Place* const places = &places_[sheet.first_place];
       const int64_t* const table = &tables_[sheet.table];
+      const R* const shares = averages_ ? &shares_[sheet.table + first_line] : nullptr;
       T* lines[Lines];
       for (int i = 0; i < Lines; ++i) {
         lines[i] = static_cast<T*>(data_) + (sheet.start + table[first_line + i]);
@@ -175,7 +188,8 @@ class Tile {
           // The processor's own prefetcher loses track of a block's interleaved rows.
           for (int i = 0; i < Lines; ++i) prefetch(lines[i], place.offset + ahead);
           body(
-              Slot<R>{sheet.first_slot + index, sheet.first_block + place.first_block, *place.cut},
+              Slot<R>{sheet.first_slot + index, sheet.first_block + place.first_block, *place.cut,
+                      shares},
               [&](int i) HPKERN_INLINE_LAMBDA { return lines[i] + place.offset; },
               place.offset <= last_roomy);
         }
@@ -186,6 +200,7 @@ class Tile {
   static constexpr int kColumns = 4;  // the axis after the outer ones
 
   const Packing<R>& packing_;
+  const bool averages_;
   void* data_;
   int64_t sample_stride_;
   int64_t last_roomy_;  // the last offset at which one load brings a slot and stays in the volume
@@ -202,6 +217,7 @@ class Tile {
   int64_t tiles_left_ = 0, to_next_tile_ = 0;
   std::vector<Sheet> sheets_;
   std::vector<int64_t> tables_;
+  std::vector<R> shares_;  // beside each offset
 };
 
 }  // namespace hpkern::bpca

@@ -66,6 +66,7 @@ def test_tensors_may_have_any_strides(name, calls):
         ("bpca_pool", 1, [2, 2], "window must be 3 integers"),
         ("bpca_pool", 1, [2, 0, 2], "kernel_size .* at least 1"),
         ("bpca_pool", 1, [3, 2, 2, 1] * 3 + [0], "padding must be at most half"),
+        ("bpca_expand", 3, [2, 3, 0, 1] * 3 + [2], "averaged must have no gaps"),
         ("bpca_pool", 3, 9, "n_components .* got 9"),
         ("bpca_project", 2, torch.ones(1, 1, 4), r"components must be \(1, 1, 8\) .* \(1, 1, 4\)"),
         ("bpca_project", 1, torch.ones(1, 8).double(), "mean must be .*float32, got .*float64"),

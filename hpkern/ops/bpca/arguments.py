@@ -26,13 +26,13 @@ class Pooling(NamedTuple):
 
 
 class Unpooling(NamedTuple):
-    """`tiles` says whether the blocks lie side by side within `sizes`."""
+    """`packed` is the operators' window, if one call of theirs can do it all."""
 
     scope: str
     rank: int
     sizes: tuple[int, ...]
     kernel: tuple[int, int, int]
-    tiles: bool
+    packed: tuple[int, ...] | None
 
 
 def as_volumes(input: Tensor, dims: int) -> Tensor:
@@ -127,7 +127,21 @@ def plan_unpooling(
     sizes = _unpooled_size(counts, dims, window, output_size)
     _check_block_count(shape[1] // rank, counts)
     tiles = _abut(window) and (output_size is None or _fit(window, counts, sizes))
-    return Unpooling(SCOPES[len(groups)], rank, tuple(sizes), kernel, tiles)
+    packed = kernel if tiles else _averaged(window, counts, sizes)
+    return Unpooling(SCOPES[len(groups)], rank, tuple(sizes), kernel, packed)
+
+
+def _averaged(
+    window: Window, counts: Sequence[int], sizes: Sequence[int]
+) -> tuple[int, ...] | None:
+    """The packed window, if it covers every voxel."""
+    for axis, count, size in zip(window, counts, sizes, strict=True):
+        if axis.has_gaps or axis.reach(count) - axis.padding < size:
+            return None
+    for ceil_mode in (False, True):
+        if count_windows(sizes, window, ceil_mode) == tuple(counts):
+            return pack(window, ceil_mode, averaged=True)
+    return None
 
 
 def _abut(window: Window) -> bool:

@@ -14,7 +14,7 @@ from hpkern._runtime.devices import workers
 from hpkern._runtime.library import remembered
 from hpkern._runtime.memory import new_empty
 from hpkern.ops.bpca.tiling import is_channels_last
-from hpkern.ops.bpca.window import count_windows, kernel_of, unpack
+from hpkern.ops.bpca.window import count_windows, is_averaged, kernel_of, unpack
 
 _CPU_SUMS_BYTES, _GPU_SUMS_BYTES = 512 << 10, 16 << 20
 _CPU_BLOCKS_PER_CHUNK = 8192
@@ -37,6 +37,7 @@ class Blocking:
         counts = count_windows(sizes, axes, ceil_mode)
         self.kernel, self.rank, self.channels_last = kernel_of(axes), rank, channels_last
         self.tiles, self.taps = len(window) == 3, math.prod(self.kernel)
+        self._averages = is_averaged(window)
         self.batch, self.per_sample = batch, channels * math.prod(counts)
         self._volume = _dense(shape, channels_last)
         self._scores = _dense((batch, channels * rank, *counts), channels_last)
@@ -69,7 +70,7 @@ class Blocking:
         The CPU's kernels take any windows, described as bindings.cpp reads them.
         """
         if backend == "cpu":
-            return x, self.tiles, self._axes
+            return x, self.tiles, self._averages, self._axes
         strides = x.stride()
         counts = [axis[1] for axis in self._axes]
         steps = [strides[dim] * step for dim, _, _, step, _, _ in self._axes]

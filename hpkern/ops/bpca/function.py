@@ -190,7 +190,7 @@ def unpool(
     arguments.check_basis(basis)
     (mean, components), shape, real = basis, y.shape, real_dtype(y.dtype)
     common_device(y, mean, components)
-    scope, rank, sizes, kernel, tiles = arguments.plan_unpooling(
+    scope, rank, sizes, kernel, packed = arguments.plan_unpooling(
         shape, mean.shape, components.shape, dims, window, output_size
     )
     counts, taps = shape[2:], kernel[0] * kernel[1] * kernel[2]
@@ -202,9 +202,9 @@ def unpool(
     if torch.jit.is_tracing() or (scope == "batch" and is_exporting()):
         backend = "reference"
     y = _channels_as_samples(y, rank) if scope == "channel" else y
-    if tiles and backend != "reference":
+    if packed and backend != "reference" and (len(packed) == 3 or _takes_any_window(y, backend)):
         y = summable(y, rank)
-        x = operators.expand(y, mean, components, kernel, sizes, is_channels_last(y), backend, True)
+        x = operators.expand(y, mean, components, packed, sizes, is_channels_last(y), backend, True)
     else:
         x = _added_windows(y, mean, components, window, kernel, backend)
         x = tiling.average_windows(x, window, counts, sizes)

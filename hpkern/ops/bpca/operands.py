@@ -11,7 +11,7 @@ from hpkern._runtime import backends
 from hpkern._runtime.library import require
 from hpkern.ops.bpca import arguments
 from hpkern.ops.bpca.algebra import real_dtype
-from hpkern.ops.bpca.window import kernel_of, parse_window, unpack
+from hpkern.ops.bpca.window import is_averaged, kernel_of, parse_window, unpack
 
 
 def pool(x: Tensor, window: Sequence[int], _: bool, rank: int, __: bool, backend: str) -> None:
@@ -82,6 +82,8 @@ def _pooled_shape(
         raise ValueError(f"window must be 3 integers, or on the CPU 13, got {packed}")
     axes, ceil_mode = unpack(packed)
     window = parse_window(3, *zip(*axes, strict=True))
+    if is_averaged(packed) and any(axis.has_gaps for axis in window):
+        raise ValueError(f"windows that are averaged must have no gaps, got {packed}")
     return *shape[:2], *arguments.plan_pooling(tuple(shape), 3, window, ceil_mode).counts
 
 

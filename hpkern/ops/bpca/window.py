@@ -101,16 +101,23 @@ def kernel_of(window: Window) -> tuple[int, int, int]:
     return window[0].kernel, window[1].kernel, window[2].kernel
 
 
-def pack(window: Window, ceil_mode: bool) -> tuple[int, ...]:
-    """For the operators, which also take a kernel alone, for blocks that tile the volume."""
+def pack(window: Window, ceil_mode: bool, averaged: bool = False) -> tuple[int, ...]:
+    """For the operators, which also take a kernel alone, for blocks that tile the volume.
+
+    Windows without gaps may be `averaged` where they overlap, and dropped outside the volume.
+    """
     depth, height, width = window
-    return (*depth, *height, *width, 1 if ceil_mode else 0)
+    return (*depth, *height, *width, (1 if ceil_mode else 0) + (2 if averaged else 0))
+
+
+def is_averaged(packed: Sequence[int]) -> bool:
+    return len(packed) > 3 and packed[12] > 1
 
 
 def unpack(packed: Sequence[int]) -> tuple[Window, bool]:
     if len(packed) == 3:
         return tuple([Axis(size, size, 0, 1) for size in packed]), False
-    return (Axis(*packed[:4]), Axis(*packed[4:8]), Axis(*packed[8:12])), bool(packed[12])
+    return (Axis(*packed[:4]), Axis(*packed[4:8]), Axis(*packed[8:12])), packed[12] % 2 == 1
 
 
 def count_windows(sizes: Sequence[int], window: Window, ceil_mode: bool) -> tuple[int, ...]:

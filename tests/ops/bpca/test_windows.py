@@ -116,8 +116,13 @@ def test_wide_windows_over_many_tiles(
     backend, width, height, shape, dtype, channels_last, ceil_mode
 ):
     x = smooth(2, shape[0], 1, *shape[1:], dtype=dtype, channels_last=channels_last)[:, :, 0]
-    window = *zip(height, width, strict=True), False, ceil_mode
-    case = Case("wide", lambda: [x], lambda x: HF.bpca_pool2d(x, *window), *TOLERANCES[dtype])
+    window = tuple(zip(height, width, strict=True))
+
+    def round_trip(x):
+        y, basis = HF.bpca_pool2d(x, *window, True, ceil_mode)
+        return y, HF.bpca_unpool2d(y, basis, *window[:3], x.shape, dilation=window[3])
+
+    case = Case("wide", lambda: [x], round_trip, *TOLERANCES[dtype])
     forward, gradient = case.errors(backend, "cpu")
     assert forward <= case.tolerance
     assert gradient <= case.gradient_tolerance
