@@ -127,12 +127,12 @@ def write_volume(path: Path, volume: Volume) -> None:
 
 def save(path: Path, image: Any, level: int = 2) -> None:
     """Write a nibabel image. zlib-ng's level 2 packs as tightly as nibabel's, in half the time."""
-    with (
-        gzip_ng.GzipFile(path, "wb", level, mtime=0)
-        if _is_gzipped(path)
-        else path.open("wb") as file
-    ):
-        image.to_stream(file)
+    with path.open("wb") as file:
+        if not _is_gzipped(path):
+            return image.to_stream(file)
+        # A name in the gzip header, which may be a patient's, would outlast renaming the file.
+        with gzip_ng.GzipFile("", "wb", level, file, mtime=0) as packed:
+            image.to_stream(packed)
 
 
 def nifti(values: np.ndarray, affine: np.ndarray, source: Any = None) -> nib.Nifti1Image:
@@ -258,7 +258,9 @@ def _voxels(proxy: Any, shape: tuple[int, ...]) -> np.ndarray:
             ]
             list(turner.map(np.copyto, (values[k] for k in parts), (stored[k] for k in parts)))
             file.read(2**20)  # gzip tests its checksum only at the end, where nibabel never looks
-        except (OSError, ValueError) as error:
+        except ValueError as error:
+            raise EOFError(f"it ends before the last of its {by(shape)} voxels") from error
+        except OSError as error:
             raise EOFError(str(error).partition(" from ")[0]) from error
     return values
 

@@ -97,6 +97,22 @@ def test_truncated_files_are_refused_by_name(tmp_path, suffix, share):
         read_volume(path)
 
 
+def test_a_file_that_ends_early_says_what_it_lacks(tmp_path):
+    path = save(tmp_path / "a.nii", np.ones((4, 5, 40), np.float32))
+    path.write_bytes(path.read_bytes()[:-1])
+    with pytest.raises(ValueError, match="ends before the last of its 4×5×40 voxels"):
+        read_volume(path)
+
+
+@pytest.mark.parametrize("suffix", [".nii.gz", ".mgz"])
+def test_a_written_file_does_not_hold_its_name(tmp_path, suffix):
+    image = read_volume(save(tmp_path / "a.nii"))
+    paths = [tmp_path / f"{name}{suffix}" for name in ("Smith", "Jones")]
+    for path in paths:
+        write_volume(path, image)
+    assert paths[0].read_bytes() == paths[1].read_bytes()
+
+
 def test_a_changed_byte_is_noticed(tmp_path):
     plain = save(tmp_path / "a.nii", np.zeros((40, 40, 40), np.float32)).read_bytes()
     stored = bytearray(gzip.compress(plain, compresslevel=0))
