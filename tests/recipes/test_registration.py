@@ -57,6 +57,18 @@ def stream_of(balls, **values):
     return pairs.TrainingPairs(pairs.training_cases(data, None), data, settings, 0), data, settings
 
 
+def test_other_prescribed_pairs_are_a_change_of_the_data(balls, tmp_path):
+    scans = [str(balls / f"scan{number}.nii") for number in range(8)]
+
+    def contents(moving, fixed):
+        pair = {"moving": scans[moving], "fixed": scans[fixed]}
+        listing = {"training": [{"image": each} for each in scans], "registration_val": [pair]}
+        (tmp_path / "dataset.json").write_text(json.dumps(listing))
+        return cases.load(Settings(data=tmp_path / "dataset.json")).contents
+
+    assert contents(0, 1) == contents(0, 1) != contents(1, 0)
+
+
 def test_training_improves_on_no_registration(run):
     variants = run[1]["variants"]
     assert list(variants) == ["unregistered", "bpca", "avg"]

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from hpkern.data import volume_sets
-from hpkern.data.contents import Contents
+from hpkern.data.contents import Contents, content_of
 from hpkern.data.volumes import Grid, Volume
 from hpkern.recipes.registration.placement import Placement
 from hpkern.recipes.registration.settings import Settings
@@ -68,7 +68,10 @@ def load(settings: Settings) -> Data:
     placement = _placement(
         settings, spacing, tuple(box.astype(int).tolist()), *survey.grids.values()
     )
-    return Data(parts, atlas, found.pairs, survey.grids, labels, placement, survey.contents)
+    contents = dict(survey.contents)
+    if names := [[case.name for case in pair] for pair in found.pairs]:
+        contents["list of pairs"] = content_of(found.path, np.array(names))
+    return Data(parts, atlas, found.pairs, survey.grids, labels, placement, contents)
 
 
 def _split(
