@@ -35,6 +35,9 @@ def register(
         str | None,
         typer.Option(help="A variant of the run, such as bpca.", show_default="best validated"),
     ] = None,
+    any_size: Annotated[
+        bool, typer.Option("--any-size", help="Accept images far from the training data's size.")
+    ] = False,
     cpu: Cpu = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the results.")] = False,
 ) -> None:
@@ -43,7 +46,8 @@ def register(
         raise ValueError("--fixed-labels needs --labels, the moving image's, to compare with")
     from hpkern.recipes.registration.predict import register_files
 
+    device = chosen_device(cpu)
     for line in register_files(
-        run, moving, fixed, out, labels, fixed_labels, align, model, overwrite, chosen_device(cpu)
+        run, moving, fixed, out, labels, fixed_labels, align, model, overwrite, device, any_size
     ):
         typer.echo(line)

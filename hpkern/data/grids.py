@@ -27,6 +27,11 @@ class Grid:
         return tuple(affines.voxel_sizes(self.affine).tolist())
 
     @property
+    def extent(self) -> np.ndarray:
+        """The lengths of its sides in millimetres."""
+        return np.multiply(self.shape, self.spacing)
+
+    @property
     def centre(self) -> np.ndarray:
         return affines.apply_affine(self.affine, (np.array(self.shape) - 1) / 2)
 

@@ -1,3 +1,6 @@
+import json
+import shutil
+
 import nibabel as nib
 import numpy as np
 import pytest
@@ -104,13 +107,38 @@ def test_a_pair_far_apart_is_aligned_or_refused(run, tmp_path):
 @pytest.mark.parametrize("shape", [(1, 1, 2), (33, 35, 1), (3, 50, 7)])
 def test_any_size_works(run, tmp_path, shape):
     image = save(tmp_path / "a.nii", noise(centred(shape)).values)
-    result = invoke("register --align centres", run, image, image, "--out", tmp_path)
+    result = invoke("register --align centres --any-size", run, image, image, "--out", tmp_path)
     assert result.exit_code == 0, result.output
     warped = read_volume(tmp_path / "warped.nii.gz")
     by_itk = itk_resample(image, image, tmp_path / "field.nii.gz")
     torch.testing.assert_close(warped.values, by_itk, rtol=0, atol=1e-4)
     vectors = nib.load(tmp_path / "field.nii.gz").get_fdata()
     assert not vectors[..., np.equal(shape, 1)].any()
+
+
+@pytest.mark.parametrize("scale", [0.3, 3])
+def test_a_pair_unlike_the_training_data_in_size_is_refused(run, tmp_path, pair, scale):
+    other, _ = save_head(tmp_path / "other.nii", GRIDS["plain"], affine(spacing=[scale] * 3))
+    out = ("--overwrite", "--out", tmp_path / "out")
+    refused = invoke("register", run, other, other, *out)
+    assert f"35 mm long, but these are {36 * scale:.3g}" in refused.stderr
+    assert refused.exit_code == 1 and not (tmp_path / "out").exists()
+    assert invoke("register --align headers --any-size", run, other, other, *out).exit_code == 0
+    assert invoke("register --align headers", run, other, pair[1], *out).exit_code == 0
+
+
+@pytest.mark.parametrize("shape", [None, [12, 14, 12]])
+def test_a_run_from_version_0_2_0_is_judged_by_its_box_unless_that_was_set(run, tmp_path, shape):
+    old = shutil.copytree(run, tmp_path / "old")
+    paths = old / "results.json", old / "settings.json"
+    results, header = (json.loads(path.read_text()) for path in paths)
+    del results["lengths"]
+    header["settings"]["shape"] = shape
+    for path, content in zip(paths, (results, header), strict=True):
+        path.write_text(json.dumps(content))
+    large, _ = save_head(tmp_path / "large.nii", GRIDS["plain"], affine(spacing=[3] * 3))
+    result = invoke("register --align headers", old, large, large, "--out", tmp_path / "out")
+    assert result.exit_code == 0 if shape else "35 mm long" in result.stderr
 
 
 def test_results_are_replaced_only_on_request_and_as_a_whole(run, tmp_path, pair, monkeypatch):

@@ -75,9 +75,8 @@ class _Comparison:
     def __init__(self, moving: Volume, fixed: Volume) -> None:
         self.moving, self.fixed, self.target = moving, fixed, fixed.values.flatten()
         grid = fixed.grid
-        extent = np.multiply(grid.shape, grid.spacing)
         # Around this centre and in this unit, all twelve parameters move the image about as far.
-        axes = fixed.affine[:3, :3] / grid.spacing * np.linalg.norm(extent) / 6
+        axes = fixed.affine[:3, :3] / grid.spacing * np.linalg.norm(grid.extent) / 6
         self.frame = affines.from_matvec(axes, _centre_of_mass(fixed))
         self.to_frame = self.target.new_tensor(np.linalg.solve(self.frame, fixed.affine))
         indices = torch.from_numpy(np.indices(grid.shape, np.float32)).flatten(1)
@@ -184,7 +183,7 @@ def _centre_of_mass(image: Volume) -> np.ndarray:
 
 def _small_copies(moving: Volume, fixed: Volume, voxels: int) -> tuple[Volume, Volume]:
     """At the voxel size that gives the fixed image about so many voxels."""
-    size = (np.multiply(fixed.grid.shape, fixed.grid.spacing).prod() / voxels) ** (1 / 3)
+    size = (fixed.grid.extent.prod() / voxels) ** (1 / 3)
     return _shrink(moving, size), _shrink(fixed, size)
 
 

@@ -24,6 +24,8 @@ from hpkern.recipes.registration.placement import Placement
 from hpkern.recipes.registration.trained import Registrar, load_registrar
 
 _OUTPUTS = ("warped.nii.gz", "field.nii.gz", "warped_labels.nii.gz")
+# Whole heads differ in length by up to 1.6 times, and a head from a hippocampus by over 3.
+_MOST_LENGTH_RATIO = 2
 
 Align = Literal["affine", "headers", "centres"]
 
@@ -39,6 +41,7 @@ def register_files(
     model: str | None = None,
     overwrite: bool = False,
     device: str = "cpu",
+    any_size: bool = False,
 ) -> Iterator[str]:
     """Write all results or none, and yield what there is to tell the user along the way."""
     targets = [out / name for name in _OUTPUTS]
@@ -48,6 +51,8 @@ def register_files(
     moving, labels = _read(moving_path, labels_path)
     fixed, fixed_labels = _read(fixed_path, fixed_labels_path)
     registrar = load_registrar(run, model, device)
+    if not any_size:
+        _check_size(registrar, moving.grid, fixed.grid)
     if registrar.synthetic:
         yield "This run was trained on synthetic deformations of one brain, as a demonstration."
     alignment = align_pair(registrar.placement, moving, fixed, align)
@@ -121,6 +126,22 @@ def _read(path: Path, labels_path: Path | None) -> tuple[Volume, Volume | None]:
         itk_affine(image.grid)  # refuses what ITK could not place
     check_not_blank(path, image)
     return image, read_labels(labels_path, image=(path, image.grid)) if labels_path else None
+
+
+def _check_size(registrar: Registrar, moving: Grid, fixed: Grid) -> None:
+    """Notice other anatomy by its size. One image may cover only a part of the other.
+
+    Similarity cannot tell: a network raises it on other anatomy too, while it moves labels apart.
+    """
+    least, most = registrar.lengths
+    lengths = moving.extent.max(), fixed.extent.max()
+    if all(not least / _MOST_LENGTH_RATIO <= each <= most * _MOST_LENGTH_RATIO for each in lengths):
+        trained = " to ".join(dict.fromkeys(f"{each:.3g}" for each in registrar.lengths))
+        raise ValueError(
+            f"the network was trained on images {trained} mm long, but these are {lengths[0]:.3g} "
+            f"and {lengths[1]:.3g} mm long. On other anatomy it does worse than no network. Use a "
+            "run that was trained on images like these, or pass --any-size if this one was"
+        )
 
 
 def _describe(alignment: Alignment, align: Align) -> str:

@@ -33,6 +33,7 @@ def train(settings: Settings, out: Path) -> dict[str, Any]:
         "labels": list(data.labels.values()),
     }
     trained_on = {case.name for case in data.parts["train"]}
+    lengths = [float(grid.extent.max()) for grid in data.grids.values()]
     layout = {**splits, **described, "label_ids": list(data.labels)}
     with open_run(settings, out, layout, data.contents) as run:
         trainings, scores = _train_and_test(run, settings, data, scored)
@@ -44,6 +45,7 @@ def train(settings: Settings, out: Path) -> dict[str, Any]:
         results = {
             "note": data.note,
             **described,
+            "lengths": [min(lengths), max(lengths)],
             "cases": {part: len(members) for part, members in splits.items()},
             "scored_part": scored_part,
             "moves_training_cases": any(moving.name in trained_on for moving, _ in scored.cases),

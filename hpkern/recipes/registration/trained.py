@@ -1,5 +1,7 @@
 """The network of a finished run."""
 
+import math
+import operator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -31,6 +33,8 @@ class Registrar:
     passes: int
     synthetic: bool
     """Whether it has only seen synthetic deformations of the MNI152 brain."""
+    lengths: tuple[float, float]
+    """The least and the most that the longest side of a case measured, in millimetres."""
 
     @torch.no_grad()
     def displacement(self, moving: Tensor, fixed: Tensor) -> Tensor:
@@ -50,4 +54,11 @@ def load_registrar(run: Path, variant: str | None = None, device: str = "cpu") -
     fields = saved.results["placement"]
     placement = Placement(**fields | {key: tuple(fields[key]) for key in ("spacing", "shape")})
     synthetic = saved.settings.data is None
-    return Registrar(best["name"], network, placement, saved.settings.passes, synthetic)
+    # Runs from 0.2.0 recorded only their box, which fits the median case unless --shape set it.
+    box = max(map(operator.mul, placement.shape, placement.spacing))
+    least, most = saved.results.get(
+        "lengths", (0, math.inf) if saved.settings.shape else (box, box)
+    )
+    return Registrar(
+        best["name"], network, placement, saved.settings.passes, synthetic, (least, most)
+    )
