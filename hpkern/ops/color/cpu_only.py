@@ -6,8 +6,8 @@ from torch import Tensor
 from hpkern._runtime import backends
 from hpkern._runtime.eager import may_run_natively
 from hpkern._runtime.memory import with_huge_pages
-from hpkern.ops.color.arguments import KERNEL_DTYPES, offset_and_white
-from hpkern.ops.color.operators import empty_result, mapped, stain_space
+from hpkern.ops.color.arguments import KERNEL_DTYPES, offset_and_white, require_colours
+from hpkern.ops.color.operators import mapped, stain_space
 
 
 def has_cpu_kernel(images: Tensor) -> bool:
@@ -16,12 +16,15 @@ def has_cpu_kernel(images: Tensor) -> bool:
 
 def separate(images: Tensor, density: str, stains: tuple[float, ...]) -> Tensor:
     space = stain_space(stains, *offset_and_white(density))
-    return mapped(backends.kernels("cpu", "color").separate, images, torch.float32, space)
+    out = _planar_like(images, torch.float32)
+    if not backends.kernels("cpu", "color").separate(images, out, space):
+        require_colours(images)
+    return out
 
 
 def combine(amounts: Tensor, density: str, stains: tuple[float, ...], dtype: torch.dtype) -> Tensor:
     space = stain_space(stains, *offset_and_white(density))
-    out = with_huge_pages(empty_result(amounts, dtype))
+    out = _planar_like(amounts, dtype)
     backends.kernels("cpu", "color").combine(amounts, out, space)
     return out
 
@@ -33,3 +36,9 @@ def chain(images: Tensor, mixes: Tensor, curves: Tensor, fade: tuple[float, floa
 
 def paint(images: Tensor, logits: Tensor, fade: tuple[float, float]) -> Tensor:
     return mapped(backends.kernels("cpu", "color").paint, images, images.dtype, logits, fade)
+
+
+def _planar_like(images: Tensor, dtype: torch.dtype) -> Tensor:
+    """As the reference's result is, which callers may `view`."""
+    planar = torch.empty_like(images, dtype=dtype, memory_format=torch.contiguous_format)
+    return with_huge_pages(planar)

@@ -23,7 +23,7 @@ def stain_space(stains: tuple[float, ...], offset: float, white: float) -> tuple
     return (*arguments.inverse(stains), *stains, offset, math.log2(white))
 
 
-def empty_result(images: Tensor, dtype: torch.dtype) -> Tensor:
+def _empty(images: Tensor, dtype: torch.dtype) -> Tensor:
     interleaved = 0 < images.stride(1) < images.stride(3)
     layout = torch.channels_last if interleaved else torch.contiguous_format
     return torch.empty_like(images, dtype=dtype, memory_format=layout)
@@ -40,7 +40,7 @@ def _parameter(values: Tensor, name: str, images: Tensor) -> Tensor:
 
 
 def mapped(kernel: Callable[..., bool], images: Tensor, dtype: torch.dtype, *others: Any) -> Tensor:
-    out = with_huge_pages(empty_result(images, dtype))
+    out = with_huge_pages(_empty(images, dtype))
     if out.numel() and not kernel(images, out, *others):
         arguments.require_colours(images)
     return out
@@ -110,7 +110,7 @@ def _hed_jitter_backward(
 def _empty_gradients(images: Tensor, for_images: bool) -> tuple[Tensor, Tensor]:
     count, _, height, width = images.shape
     tiles = (height * width + _GRADIENT_TILE - 1) // _GRADIENT_TILE
-    grad_images = empty_result(images, images.dtype) if for_images else new_empty(images, 0)
+    grad_images = _empty(images, images.dtype) if for_images else new_empty(images, 0)
     return grad_images, new_empty(images, count, tiles, 6, dtype=torch.float32)
 
 
@@ -152,10 +152,17 @@ def _log_affine(
     return mapped(kernels.log_affine, images, images.dtype, *parameters, space, arguments.UNSCALED)
 
 
-def _check_log_affine(images: Tensor, matrix: Tensor, *others: Any) -> None:
+def _check_log_affine(
+    images: Tensor,
+    matrix: Tensor,
+    offset: float,
+    white: float,
+    backend: str,
+    bound: Tensor | None = None,
+) -> None:
     _check(images, images.dtype, (3, 3), matrix=matrix)
-    if others[3:] and others[3] is not None:
-        _check(images, images.dtype, (3,), bound=others[3])
+    if bound is not None:
+        _check(images, images.dtype, (3,), bound=bound)
 
 
 def _hsv_jitter(
@@ -198,7 +205,7 @@ hed_jitter_backward = define_operator(
 hed_jitter = define_operator(
     "hed_jitter",
     _hed_jitter,
-    lambda images, *others: empty_result(images, others[-2]),
+    lambda images, *others: _empty(images, others[-2]),
     _hed_gradients,
     _save,
     check=lambda images, a, b, *others: _check(images, others[-2], (3,), alpha=a, beta=b),
@@ -206,13 +213,13 @@ hed_jitter = define_operator(
 log_affine = define_operator(
     "log_affine",
     _log_affine,
-    lambda images, *_: empty_result(images, images.dtype),
+    lambda images, *_: _empty(images, images.dtype),
     check=_check_log_affine,
 )
 hsv_jitter = define_operator(
     "hsv_jitter",
     _hsv_jitter,
-    lambda images, *others: empty_result(images, others[-2]),
+    lambda images, *others: _empty(images, others[-2]),
     _hsv_gradients,
     _save,
     check=lambda images, h, s, *others: _check(images, others[-2], (), hue=h, saturation=s),

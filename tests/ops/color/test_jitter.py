@@ -242,7 +242,9 @@ def test_the_kernels_that_separate_and_combine(backend, density, dtype):
     for images in batch, batch[0].mT, batch.contiguous(memory_format=torch.channels_last):
         exact = images.double() / (255 if dtype == torch.uint8 else 1)
         amounts = HF.separate_stains(images, density)
-        assert (amounts.dtype, amounts.stride()) == (torch.float32, images.stride())
+        planar = hpkern.reference.separate_stains(images).stride()
+        assert (amounts.dtype, amounts.stride()) == (torch.float32, planar)
+        assert HF.combine_stains(images.float()).stride() == planar
         assert error(amounts, HF.separate_stains(exact, density)) < 2e-6
         torch.testing.assert_close(HF.combine_stains(amounts, density, dtype=dtype), images)
 
