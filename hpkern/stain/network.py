@@ -36,6 +36,7 @@ class Network(Normalizer):
         self.unet: UNet | None = None
         self._frozen: dict[torch.device, UNet] = {}  # the copies that run
         self.register_load_state_dict_post_hook(_require_finite_weights)
+        self.register_load_state_dict_post_hook(_drop_frozen_copies)
 
     @property
     def is_fitted(self) -> bool:
@@ -50,7 +51,7 @@ class Network(Normalizer):
         return self.adopt(unet)
 
     def adopt(self, unet: UNet) -> Self:
-        """Take a U-Net that was trained elsewhere on `restoration.loss`."""
+        """Take a U-Net that was trained elsewhere on `restoration.loss`, and changes no more."""
         unet.zero_grad()
         self.width, self.unet = unet.width, unet.requires_grad_(False)
         self._frozen = {}
@@ -101,6 +102,13 @@ class Network(Normalizer):
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_frozen": {}}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({"_frozen": {}} | state)
+        if "_frozen" not in state and self.unet is not None:  # 0.2.0 pickled layers that pad
+            unet = UNet(self.width)
+            unet.load_state_dict(self.unet.state_dict())
+            self.adopt(unet)
+
     def extra_repr(self) -> str:
         return f"width={self.width}, steps={self.steps}, fitted={self.is_fitted}"
 
@@ -115,6 +123,10 @@ def _spans(length: int) -> Iterator[tuple[slice, slice, slice]]:
             slice(start - first, start - first + step),
             slice(start, start + step),
         )
+
+
+def _drop_frozen_copies(network: Network, _: Any) -> None:
+    network._frozen = {}
 
 
 def _require_finite_weights(network: Network, _: Any) -> None:

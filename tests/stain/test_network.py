@@ -1,3 +1,5 @@
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -59,6 +61,25 @@ def test_loading_replaces_the_weights_that_run(fitted):
     assert not torch.equal(other(image), fitted(image))
     other.load_state_dict(fitted.state_dict())
     assert torch.equal(other(image), fitted(image))
+
+
+def test_loading_weights_alone_replaces_those_that_run(fitted):
+    image = tissue(1, 40, 40)
+    other = Network(width=2).adopt(UNet(2))
+    other(image)
+    other.load_state_dict(fitted.unet.state_dict(prefix="unet."), strict=False)
+    assert torch.equal(other(image), fitted(image))
+
+
+def test_a_network_that_was_pickled_whole_by_0_2_0(fitted):
+    state = copy.deepcopy(fitted).__dict__
+    del state["_frozen"]
+    for layer in state["_modules"]["unet"].modules():
+        vars(layer).pop("frozen_kernel", None)
+        layer.padding = (1, 1)
+    restored, image = Network.__new__(Network), tissue(1, 40, 40)
+    restored.__setstate__(state)
+    assert torch.equal(restored(image), fitted(image))
 
 
 def test_the_stated_reach_holds():
