@@ -112,6 +112,10 @@ class Normalizer(ImageTransform):
 class Grayscale(Normalizer):
     """Rec. 601 luma in all three channels. It needs no fit."""
 
+    def find_blank(self, images: Tensor) -> np.ndarray:
+        # Dim glass takes no harm from turning grey, and its tint would tell its scanner.
+        return pixels.find_bare(images, pixels.LEAST_SHARE)
+
     def normalize(self, images: Tensor) -> Tensor:
         luma = np.array([[0.299], [0.587], [0.114]])
         return pixels.map_colours(images, lambda x, _: pixels.mix(x, luma).clamp_(0, 255))

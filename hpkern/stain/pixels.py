@@ -19,40 +19,47 @@ TISSUE_LEVEL = 240 * math.exp(-0.15) - 1
 GLASS_LEVEL = 230
 FADE = TISSUE_LEVEL / 255, GLASS_LEVEL / 255  # `spare_glass`, for the kernels
 FEWEST_PIXELS = 16
+LEAST_SHARE = 0.01
 
-_LEAST_SHARE = 0.01
 # Grey glass in a dim scan: the range of its green, and the most by which red or blue exceed that.
-_DIM_GLASS = (160, GLASS_LEVEL - 1, 10)
-_GLANCE_STEP = 16
+_DIM_GLASS = (160, GLASS_LEVEL - 1, 10.5)  # between two levels, so that floats decide as bytes do
+_GLASS_NOISE = 16.5  # the range of its green, without a hundredth at each end
+_GLANCE_STEP = 16  # every so many rows settle most tiles
 _CPU_BLOCK_PIXELS = 1 << 17  # so that temporaries stay in the cache; tuned on Zen 5
 _GPU_BLOCK_PIXELS = 1 << 22  # not tuned
 
 
 def find_blank(images: Tensor) -> np.ndarray:
     """Which images have hardly any tissue, or hardly anything but the glass of a dim scan."""
-    return _lacks(images, _LEAST_SHARE, _is_dark, _is_not_dim_glass)
+    least = _least_pixels(images, LEAST_SHARE)
+    blank = _count(images[:, :, ::_GLANCE_STEP], _is_dark, _is_not_grey) < least
+    for index in np.flatnonzero(blank):
+        image = images[index, None]
+        blank[index] = _count(image, _is_dark)[0] < least or (
+            _count(image, _is_not_grey)[0] < least and _is_even(image)
+        )
+    return blank
 
 
-def find_bare(images: Tensor) -> np.ndarray:
-    """Which images have only a few pixels of tissue, or none."""
-    return _lacks(images, 0, _is_dark)
+def find_bare(images: Tensor, share: float = 0) -> np.ndarray:
+    """Which images have less than that share of tissue, or only a few pixels of it."""
+    least = _least_pixels(images, share)
+    bare = _count(images[:, :, ::_GLANCE_STEP], _is_dark) < least
+    for index in np.flatnonzero(bare):
+        bare[index] = _count(images[index, None], _is_dark)[0] < least
+    return bare
 
 
 def no_tissue(role: str) -> ValueError:
     return ValueError(
         f"the {role} has no tissue: it is empty, or nearly all of its pixels are glass "
-        f"(green above {int(TISSUE_LEVEL)} of 255); choose a well-stained region"
+        f"(green above {int(TISSUE_LEVEL)} of 255, or an even grey); choose a well-stained region"
     )
 
 
-def _lacks(images: Tensor, share: float, *tests: Callable[[Tensor], Tensor]) -> np.ndarray:
-    """In which images less than that share of the pixels, or only a few, pass one of the tests."""
+def _least_pixels(images: Tensor, share: float) -> float:
     pixels = images.shape[2] * images.shape[3]
-    least = max(share * pixels, min(FEWEST_PIXELS, pixels), 1)
-    lacks = _count(images[:, :, ::_GLANCE_STEP], *tests) < least  # which settles most tiles
-    for index in np.flatnonzero(lacks):
-        lacks[index] = any(_count(images[index, None], test)[0] < least for test in tests)
-    return lacks
+    return max(share * pixels, min(FEWEST_PIXELS, pixels), 1)
 
 
 def _count(images: Tensor, *tests: Callable[[Tensor], Tensor]) -> np.ndarray:
@@ -73,11 +80,18 @@ def _is_dark(images: Tensor) -> Tensor:
     return images[:, 1] <= _as_stored(TISSUE_LEVEL, images)
 
 
-def _is_not_dim_glass(images: Tensor) -> Tensor:
+def _is_not_grey(images: Tensor) -> Tensor:
     red, green, blue = images.unbind(1)
     darkest, palest, tint = (_as_stored(each, images) for each in _DIM_GLASS)
     within = green.clamp(darkest, palest)
     return (within != green) | (torch.maximum(red, blue) > within + tint)
+
+
+def _is_even(image: Tensor) -> bool:
+    """In a greenish scan faint tissue is grey too, but it stands out from the glass."""
+    green = to_levels(thin_out(image, 128 * 128))[0, 1].cpu().numpy()
+    darkest, palest = np.quantile(green, [0.01, 0.99], method="lower")
+    return bool(palest - darkest < _GLASS_NOISE)
 
 
 def is_all_glass(images: Tensor) -> bool:
@@ -213,7 +227,7 @@ def sums(values: Tensor) -> np.ndarray:
 
 def moments(values: Tensor, weights: Tensor) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The (N,) total weights, (N, 3) means and (N, 3, 3) covariances; zeros without weight."""
-    terms = values.new_empty(len(values), 10, values.shape[2])
+    terms = values.new_empty((len(values), 10, values.shape[2]))
     terms[:, :1] = weights
     weighted = torch.mul(values, weights, out=terms[:, 1:4])
     torch.mul(weighted, values, out=terms[:, 4:7])

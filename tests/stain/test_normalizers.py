@@ -59,13 +59,35 @@ def test_blank_tiles_come_back_unchanged_and_flagged(either_way):
     assert result.data_ptr() != white.data_ptr()
 
 
+@matching
 @pytest.mark.parametrize("level", [170, 200, 208])
-def test_the_glass_of_a_dim_scan_is_blank_but_faint_tissue_is_not(normalizer, level):
+def test_the_glass_of_a_dim_scan_is_blank_but_faint_tissue_is_not(kind, level):
+    normalizer = kind().fit(template())
     dim, faint = glass(3, 40, 40) - (243 - level), tissue((1, 40, 40), strengths=(0.3, 0.3))[0]
     batch = torch.stack([dim, faint, (faint * (level / 243)).byte()])
     for images in batch, batch / 255:
         result, blank = normalizer(images, return_blank=True)
         assert blank.tolist() == [True, False, False] and torch.equal(result[0], images[0])
+
+
+def test_grey_tissue_in_a_greenish_scan_is_not_blank():
+    batch = (glass(3, 3, 40, 40) - torch.tensor([45, 23, 43]).view(3, 1, 1)).byte()
+    batch[1, :, :, :3] = torch.tensor([185, 180, 188]).view(3, 1, 1)  # a fibre
+    batch[2] = torch.tensor([210, 200, 205]).view(3, 1, 1)  # the strongest tint that is glass
+    for images in batch, batch / 255:
+        assert pixels.find_blank(images).tolist() == [True, False, True]
+
+
+def test_grayscale_takes_the_tint_out_of_dim_glass():
+    result = stain.Grayscale()(torch.tensor([190, 200, 180]).byte().view(3, 1, 1).expand(3, 8, 8))
+    assert result.unique().tolist() == [195]
+
+
+def test_a_monai_tensor_gives_the_same_result(either_way):
+    MetaTensor = pytest.importorskip("monai.data").MetaTensor
+    image = tissue((1, 40, 40))[0]
+    result = either_way(MetaTensor(image, meta={"slide": 7}))
+    assert result.meta["slide"] == 7 and torch.equal(result, either_way(image))
 
 
 @matching
