@@ -51,7 +51,8 @@ class QrSolver {
   }
 
  private:
-  static constexpr double kNegligible = 0x1p-56;  // beside a trace of 1
+  // Beside a trace of 1. Anything less could round away in the shift, and a tie would never split.
+  static constexpr double kNegligible = DBL_EPSILON;
   static constexpr int N = std::min(Order, simd::kLanes<double>);
   using Part = simd::Vec<double, N>;
 

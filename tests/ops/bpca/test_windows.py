@@ -147,6 +147,17 @@ def test_any_spectrum(backend, taps, deviations):
     )
 
 
+@pytest.mark.parametrize("backend", CPU_BACKENDS, indirect=True)
+@pytest.mark.parametrize("variances", [(0.4, 0.28, 0.28, 0.04), (0.4, 0.27, 0.27, 0.03, 0, 0, 0)])
+def test_a_later_tie_leaves_the_first_component_exact(backend, variances):
+    """Whether a tie stalls a solver is a matter of rounding, so many orientations are tried."""
+    taps, deviations = len(variances), torch.tensor(variances, dtype=torch.float64).sqrt()
+    axes = torch.linalg.qr(torch.randn(2000, 1, taps, taps, dtype=torch.float64)).Q
+    rows = deviations[:, None] * axes
+    y = HF.bpca_pool2d(torch.cat([rows, -rows], 2), (1, taps))
+    assert_close(y[:, 0, 0, 0].abs(), deviations[0].expand(len(y)), rtol=0, atol=1e-12)
+
+
 def test_broadcast_gradients(device):
     x = smooth(1, 2, 4, 6, 16)
 
