@@ -56,11 +56,14 @@ def normal(*shape):
 def pooling(poisoned):
     dims, dtype = random.choice([2, 3]), random.choice(FLOATS)
     kernel = [random.choice([1, 2, 2, 2, 3, 3, 4]) for _ in range(dims)]
+    if random.random() < 0.25:  # around the width of a vector
+        kernel[-3:] = *[random.choice([1, 2]) for _ in kernel[1:]], random.choice([5, 8, 9, 16, 17])
     window = {"kernel_size": kernel}
     if random.random() < 0.5:
-        window["stride"] = [random.choice([1, 2, 2, 3]) for _ in kernel]
-        window["padding"] = [random.randint(0, size // 2) for size in kernel]
-        window["dilation"] = [random.choice([1, 1, 1, 2]) for _ in kernel]
+        window["stride"] = [random.choice([1, 2, 2, 3, size, 19]) for size in kernel]
+        window["dilation"] = gaps = [random.choice([1, 1, 1, 1, 2, 7]) for _ in kernel]
+        spans = [(size - 1) * gap + 1 for size, gap in zip(kernel, gaps, strict=True)]
+        window["padding"] = [random.randint(0, span // 2) for span in spans]
     options = {
         "ceil_mode": random.random() < 0.3,
         "n_components": random.choice([1, 1, 1, 2]),
@@ -69,6 +72,10 @@ def pooling(poisoned):
         "track_running_stats": random.random() < 0.3,
     }
     shape = [random.choice([0, 1, 1, 2, 3]), *sizes(1 + dims, 20_000, random.choice([1, 4]))]
+    if random.random() < 0.3:  # several tiles along one axis, and enough work for threads
+        shape[1:] = sizes(1 + dims, 600 if dims == 3 else 60, random.choice([1, 3]))
+        axis = random.choice([1, -2, -1, -1])
+        shape[axis] = random.randint(5000, 50_000) * shape[axis] // math.prod(shape[1:])
 
     def pool_and_unpool(x):
         pool = getattr(hpkern, f"BPCAPool{dims}d")(**window, **options, return_basis=True)
