@@ -11,8 +11,8 @@ int64_t even_chunks(const Launch& launch, const Tensor& x) {
   return x.size[0] % launch.workers && x.size[0] < 8 * launch.workers ? launch.workers : 1;
 }
 
-// So long that only neighbours share a voxel. Their number fixes the order of its additions, so it
-// does not depend on the threads.
+// Chunks are long enough that only neighbours share a voxel. Their number fixes the order of that
+// voxel's additions, so it must not depend on the threads.
 template <class R>
 int64_t overlapping_chunks(const Windows& x, const Packing<R>& packing) {
   int64_t slots = 1, reach = 0;  // in slots

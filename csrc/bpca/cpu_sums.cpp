@@ -211,7 +211,7 @@ class MomentSummer {
     });
   }
 
-  // Takes d = x * scale - shift.
+  // Sums a run's products of d = x * scale - shift.
   void sum(Run run, R scale) {
     products_.clear();
     count_ = squares_ = scatter_ = 0, varies_ = false;
@@ -257,7 +257,7 @@ class MomentSummer {
   std::vector<Vec<R>> anchor_, shift_;
   std::vector<RunMean<double>> means_;
   double count_, squares_, scatter_;  // the last two over all taps: about the shift, and the mean
-  bool varies_;
+  bool varies_;                       // whether any d is nonzero, though its square may vanish
 };
 
 template <class T, class R = Real<T>>

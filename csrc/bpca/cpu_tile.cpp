@@ -11,7 +11,7 @@ Tile<R>::Axis::Axis(const Windows::Axis& axis, int64_t count, bool averages)
   end_inside = std::min(ceil_div(std::max<int64_t>(origins, 0), step), count - neighbours);
 }
 
-// Averaged windows have no dilation.
+// One over the number of windows on a tap's voxel, or 0 outside. They have no dilation.
 template <class R>
 R Tile<R>::Axis::share(int64_t window, int64_t tap) const {
   if (voxel(window, tap) != window * step - padding + tap) return 0;
@@ -19,7 +19,7 @@ R Tile<R>::Axis::share(int64_t window, int64_t tap) const {
   return R{1} / (1 + before + std::min(tap / step, count - 1 - window));
 }
 
-// The one that a window's tap stands for.
+// Where a window's tap lies, or the nearest voxel if that is outside.
 template <class R>
 int64_t Tile<R>::Axis::voxel(int64_t window, int64_t tap) const {
   return std::clamp<int64_t>(window * step - padding + tap * dilation, 0, size - 1);

@@ -61,14 +61,14 @@ class Packing {
     return sums;
   }
 
-  // These two may touch a whole vector of scores.
-
+  // Each lane gets its block's score. It reads a whole vector of them.
   HPKERN_INLINE Vec<R> spread(const R* scores) const {
     const Vec<R> values = simd::load<kLanes<R>>(scores);
     if (width == 2) return simd::shuffle<kLanes<R>, pair_of_lane>(values, values);
     return width == 1 ? values : simd::permute(values, block_of_lane);
   }
 
+  // Stores each block's sum of its lanes, and up to a vector's worth of junk after them.
   HPKERN_INLINE void collect(R* scores, Vec<R> terms) const {
     constexpr int kHalf = kLanes<R> / 2;
     if (width == 2) {
@@ -99,7 +99,8 @@ class Packing {
     return simd::sum(((tap_of_lane == tap) & (block_of_lane < capacity)) ? values : 0);
   }
 
-  bool fits;  // if not, each tap is a line, and a vector holds one value
+  // Whether one load can bring a line. If not, each tap is a line, and a slot is one block.
+  bool fits;
   int width, lines;
   int capacity, blocks;  // the blocks that a vector can hold, and that one load can bring
   Indices<R> block_of_lane, tap_of_lane;
@@ -110,7 +111,8 @@ class Packing {
 
 inline constexpr int kSlab = 4;
 
-// Calls body<Lines>(first line) for slabs of lines, whose coefficients fit in the registers.
+// Calls body<Lines>(first line) for slabs of lines, whose coefficients fit in the registers. Nine
+// lines go as 3 + 3 + 3 rather than 4 + 4 + 1.
 template <class Body>
 void for_each_slab(int lines, Body body) {
   for (int line = 0; line < lines;) {

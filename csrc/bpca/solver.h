@@ -71,7 +71,7 @@ struct Moments {
 // Cyclic Jacobi on work.matrix, of trace 1 and order 2^bits. Round m rotates every pair (p, p ^ m)
 // at once. The eigenvalues end on the diagonal and their vectors in the rows of work.vectors.
 template <class Team>
-HPKERN_INLINE void diagonalise(Team team, Workspace& work, int, int bits) {
+HPKERN_INLINE void diagonalise(Team team, Workspace& work, int /*taps*/, int bits) {
   const int order = 1 << bits, pairs = order / 2;
   double* const a = work.matrix;
   const auto rotate = [&](int pair, double& p, double& q) {

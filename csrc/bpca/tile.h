@@ -113,7 +113,7 @@ class Tile {
     });
   }
 
-  // One line of the tile's first slot (0), one further on (1) or its last (2).
+  // One line of a slot that is about 0, 1 or 2 `halves` of the way through the tile.
   template <class T>
   Vec<R> peek(int line, int halves) const {
     const Sheet& sheet = halves ? sheets_.back() : sheets_.front();
@@ -141,13 +141,15 @@ class Tile {
     R share(int64_t window, int64_t tap) const;
   };
 
+  // Where a slot lies within its sheet.
   struct Place {
     int64_t offset;
     const Cut<R>* cut;
     int first_block;
   };
 
-  // Slots at consecutive places from `start`, with lines at the offsets from `table` on.
+  // The slots of a tile whose lines lie alike: at the offsets in `tables_` from `table` on. The
+  // slots themselves are at consecutive `places_`, counted from the element `start`.
   struct Sheet {
     int64_t start;
     int slots, first_place, table, first_slot, first_block;
@@ -168,8 +170,8 @@ class Tile {
     return simd::load<kLanes<R>>(lanes);
   }
 
-  // Calls body(slot, a function that gives a line's address, whether a vector from each is within
-  // the volume).
+  // Calls body(slot, line, is_roomy), where line(i) is the address of line i, and `is_roomy` says
+  // that a whole vector may be loaded from each. Two `Rounds` take the even slots, then the odd.
   template <class T, int Lines, int Rounds = 1, class Body>
   HPKERN_INLINE void walk(int first_line, Body body) const {
     const int64_t ahead = to_next_tile_;
@@ -205,7 +207,7 @@ class Tile {
   int64_t sample_stride_;
   int64_t last_roomy_;  // the last offset at which one load brings a slot and stays in the volume
   Axis outer_[kColumns], inner_;
-  int64_t first_alike_, end_alike_;  // the columns that share a cut
+  int64_t first_alike_, end_alike_;  // the columns (a row's slots) that share a cut
   std::vector<Cut<R>> cuts_;
 
   // A tile is up to `units_` steps along the axis `level_`, and the whole of the axes within.

@@ -134,7 +134,7 @@ def plan_unpooling(
 def _averaged(
     window: Window, counts: Sequence[int], sizes: Sequence[int]
 ) -> tuple[int, ...] | None:
-    """The packed window, if it covers every voxel."""
+    """The window packed as averaged, unless it leaves some voxel uncovered."""
     for axis, count, size in zip(window, counts, sizes, strict=True):
         if axis.has_gaps or axis.reach(count) - axis.padding < size:
             return None

@@ -212,7 +212,7 @@ def _project(
     kernels, cut = backends.kernels(backend, "bpca"), blocking_of(x, kernel, components.shape[1])
     y, blocks = with_huge_pages(cut.empty_scores(x)), cut.blocks(x, backend)
     mean, components = None if mean is None else mean.contiguous(), components.contiguous()
-    for j in range(measure, cut.rank):
+    for j in range(1 if measure else 0, cut.rank):  # `moments` projects on the first
         kernels.project(blocks, cut.scores(y, j), mean, components, j)
     if not measure:
         return y, new_empty(x, 0, dtype=torch.float64)

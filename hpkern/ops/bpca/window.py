@@ -104,7 +104,8 @@ def kernel_of(window: Window) -> tuple[int, int, int]:
 def pack(window: Window, ceil_mode: bool, averaged: bool = False) -> tuple[int, ...]:
     """For the operators, which also take a kernel alone, for blocks that tile the volume.
 
-    Windows without gaps may be `averaged` where they overlap, and dropped outside the volume.
+    The three axes are followed by flags: 1 for `ceil_mode`, and 2 for `averaged`, with which
+    windows without gaps are averaged where they overlap, and dropped outside the volume.
     """
     depth, height, width = window
     return (*depth, *height, *width, (1 if ceil_mode else 0) + (2 if averaged else 0))
