@@ -69,7 +69,7 @@ class Blocking:
 
         The CPU's kernels take any windows, described as bindings.cpp reads them.
         """
-        if backend == "cpu":
+        if backend not in ("cuda", "triton"):  # an operator given "reference" runs them too
             return x, self.tiles, self._averages, self._axes
         strides = x.stride()
         counts = [axis[1] for axis in self._axes]

@@ -88,6 +88,14 @@ def test_opcheck(place, channels_last):
         assert set(torch.library.opcheck(operator, (*arguments, "auto")).values()) == {"SUCCESS"}
 
 
+def test_a_direct_call_may_name_the_reference():
+    def pool(name):
+        return lambda x: torch.ops.hpkern.bpca_pool(x, KERNEL, False, 1, True, name)[0]
+
+    x = smooth(2, 3, 4, 5, 6)
+    assert_close(with_gradient(pool("reference"), x), with_gradient(pool("cpu"), x))
+
+
 @pytest.mark.parametrize("scope", ["sample", "batch", "channel"])
 def test_gradcheck(scope):
     def outputs(x, decoded):
