@@ -33,6 +33,15 @@ def test_a_known_motion_is_found(motion):
     assert largest_error(alignment.matrix, motion) < 0.4
 
 
+@pytest.mark.parametrize("slices", [4, 6])
+def test_a_slab_is_found_exactly_in_its_own_volume(slices):
+    whole, _ = head()
+    slab = resample(whole, whole.grid.with_shape((*whole.grid.shape[:2], slices)))
+    motion = affine((3, -2, 4), origin=(1, -1, 1.5))
+    found = find_alignment(Volume(whole.values, motion @ whole.affine), slab, np.eye(4))
+    assert largest_error(found.matrix, motion) < 0.1
+
+
 def test_a_single_slice_stays_in_its_plane():
     fixed = resample(head()[0], centred((32, 36, 1)))
     motion = affine((0, 0, 15), origin=(2, -1, 0))

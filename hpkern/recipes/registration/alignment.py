@@ -3,6 +3,7 @@
 An alignment is a 4×4 matrix from the fixed image's millimetres to the moving image's.
 """
 
+import functools
 import itertools
 from typing import NamedTuple
 
@@ -39,7 +40,7 @@ class Alignment(NamedTuple):
 
 
 def assess(moving: Volume, fixed: Volume, matrix: np.ndarray) -> Alignment:
-    return _Comparison(*_small_copies(moving, fixed, _FINE_VOXELS)).assess(matrix)
+    return _Comparison(moving, fixed, _FINE_VOXELS).assess(matrix)
 
 
 def find_alignment(moving: Volume, fixed: Volume, centred: np.ndarray) -> Alignment:
@@ -48,9 +49,7 @@ def find_alignment(moving: Volume, fixed: Volume, centred: np.ndarray) -> Alignm
     It starts from the headers, from `centred` and from the centres of mass. Since headers can be
     wrong about which way is up, the likeliest turns by right angles are tried as well.
     """
-    outlines = _Comparison(*_small_copies(moving, fixed, _COARSE_VOXELS))
-    copies = _small_copies(moving, fixed, _FINE_VOXELS)
-    details = _Comparison(*(each.to(_detail(each.values)) for each in copies))
+    outlines, fine = (_Comparison(moving, fixed, size) for size in (_COARSE_VOXELS, _FINE_VOXELS))
     upright, *turned = outlines.mass_on_mass(centred[:3, :3] @ _right_turns())
     likeliest = [turned[each] for each in outlines.ranking(np.stack(turned))[:_TURNS_TRIED]]
     rigid = outlines.refine(np.stack([*likeliest, np.eye(4), centred, upright]), rigid=True)
@@ -58,8 +57,8 @@ def find_alignment(moving: Volume, fixed: Volume, centred: np.ndarray) -> Alignm
     is_turned = order < _TURNS_TRIED
 
     def finished(places: np.ndarray) -> Alignment:
-        (matrix,) = details.refine(outlines.refine(rigid[places[:1]]))
-        return _Comparison(*copies).assess(matrix)
+        (matrix,) = fine.refine(outlines.refine(rigid[places[:1]]), by_detail=True)
+        return fine.assess(matrix)
 
     best = finished(order[~is_turned])
     if best.is_convincing and not is_turned[0]:
@@ -70,9 +69,12 @@ def find_alignment(moving: Volume, fixed: Volume, centred: np.ndarray) -> Alignm
 
 
 class _Comparison:
-    """Two small images, which can be compared under a stack of alignments at once."""
+    """Small copies of two images, which can be compared under a stack of alignments at once."""
 
-    def __init__(self, moving: Volume, fixed: Volume) -> None:
+    def __init__(self, moving: Volume, fixed: Volume, voxels: int) -> None:
+        self.is_thin = np.array(fixed.grid.shape) < _THIN
+        size = (fixed.grid.extent.prod() / voxels) ** (1 / 3)
+        moving, fixed = _shrink(moving, size), _shrink(fixed, size)
         self.moving, self.fixed, self.target = moving, fixed, fixed.values.flatten()
         grid = fixed.grid
         # Around this centre and in this unit, all twelve parameters move the image about as far.
@@ -97,24 +99,25 @@ class _Comparison:
         return np.lexsort((-_correlation(seen, inside, self.target), ~enough))
 
     def assess(self, alignment: np.ndarray) -> Alignment:
-        (seen,), (inside,) = self._seen(alignment[None])
-        weight = inside.view_as(self.fixed.values)
-        moving, fixed = (
-            _detail(each.view_as(weight), weight).flatten() for each in (seen, self.target)
-        )
+        seen, inside = self._seen(alignment[None])
+        moving, fixed = self._detail(torch.stack([seen, self.target[None]]), inside)
         agreement = _correlation(moving, inside, fixed)
         return Alignment(alignment, float(agreement), float(self._overlap(inside)))
 
-    def refine(self, starts: np.ndarray, rigid: bool = False) -> np.ndarray:
+    def refine(
+        self, starts: np.ndarray, rigid: bool = False, by_detail: bool = False
+    ) -> np.ndarray:
         """From each start, take Gauss-Newton steps for as long as they raise the correlation.
 
         What is seen is regressed on the fixed image, a constant, and the change in the fixed image
         under each motion. The last coefficients, over the first, say how far it has moved.
         """
-        motions = _motions(self.fixed.grid.shape, rigid)
+        motions = _motions(self.is_thin, rigid)
         slopes = self.to_frame[:3, :3].inverse().T @ _slopes(self.fixed.values)
         changes = motions @ (slopes[:, None] * self.points).flatten(0, 1)
-        terms = torch.cat([self.target[None], self.points[3:], changes])
+        if by_detail:
+            changes = self._detail(changes, self.points[3:])
+        terms = torch.cat([self.points[3:], changes])
         reach = torch.tensor([1.5 if rigid else 0.4] * 3 + [1.0]).repeat(3)
 
         def moved(which: Tensor, parameters: Tensor) -> np.ndarray:
@@ -128,16 +131,24 @@ class _Comparison:
         for _ in range(_MOST_STEPS):
             tried = (best + steps)[going].clamp(-reach, reach)
             seen, inside = self._seen(moved(going, tried))
-            score = _correlation(seen, inside, self.target)
+            target = self.target.expand_as(seen)
+            if by_detail:  # of both alike, or the end of one field of view would pass for detail
+                seen, target = self._detail(torch.stack([seen, target]), inside)
+            score = _correlation(seen, inside, target)
             better = score > scores[going]
             steps /= 4  # for those that overshot
             gained = going[better]
             best[gained], scores[gained] = tried[better], score[better]
-            steps[gained] = _steps(seen[better], inside[better], terms) @ motions
+            steps[gained] = _steps(seen[better], inside[better], target[better], terms) @ motions
             going = going[steps[going].norm(dim=1) > _SHORTEST_STEP]
             if not len(going):
                 break
         return moved(everyone, best)
+
+    def _detail(self, values: Tensor, weight: Tensor) -> Tensor:
+        """Each of (..., voxels) values less the weighted mean of the 5×5×5 around it."""
+        shape = self.fixed.grid.shape
+        return values - _box_sums(values * weight, shape) / (_box_sums(weight, shape) + 1e-4)
 
     def _overlap(self, inside: Tensor) -> Tensor:
         return inside @ self.target / self.target.sum()
@@ -151,19 +162,19 @@ class _Comparison:
         return seen.flatten(1), x * y * z
 
 
-def _steps(seen: Tensor, weight: Tensor, terms: Tensor) -> Tensor:
+def _steps(seen: Tensor, weight: Tensor, target: Tensor, others: Tensor) -> Tensor:
+    terms = torch.cat([target[:, None], others.expand(len(target), -1, -1)], 1)
     weighted = terms * weight[:, None]
-    normal = (weighted @ terms.T).double() + 1e-6 * torch.eye(len(terms))
+    normal = (weighted @ terms.mT).double() + 1e-6 * torch.eye(terms.shape[1])
     fit = torch.linalg.solve_ex(normal, (weighted @ seen[..., None]).double()).result[..., 0]
     steps = (-fit[:, 2:] / fit[:, :1].abs()).nan_to_num(0, 0, 0).float()
     return steps.renorm(2, 0, _LONGEST_STEP)
 
 
-def _motions(shape: tuple[int, ...], rigid: bool) -> Tensor:
+def _motions(is_thin: np.ndarray, rigid: bool) -> Tensor:
     """As rows, flattened 3×4 matrices that span the turns and shifts, or all affine changes."""
     every = torch.eye(12)
     motions = torch.cat([every[[1, 2, 6]] - every[[4, 8, 9]], every[3::4]]) if rigid else every
-    is_thin = np.array(shape) < _THIN
     is_held = np.logical_or.outer(is_thin, [*is_thin, False]).ravel()
     return motions[~motions[:, is_held].any(1)]
 
@@ -176,15 +187,9 @@ def _right_turns() -> np.ndarray:
 
 
 def _centre_of_mass(image: Volume) -> np.ndarray:
-    profiles = (image.values.abs().sum(others).numpy() for others in ((1, 2), (0, 2), (0, 1)))
+    profiles = (image.values.sum(others).numpy() for others in ((1, 2), (0, 2), (0, 1)))
     index = [np.average(np.arange(len(each)), weights=each + 1e-12) for each in profiles]
     return affines.apply_affine(image.affine, index)
-
-
-def _small_copies(moving: Volume, fixed: Volume, voxels: int) -> tuple[Volume, Volume]:
-    """At the voxel size that gives the fixed image about so many voxels."""
-    size = (fixed.grid.extent.prod() / voxels) ** (1 / 3)
-    return _shrink(moving, size), _shrink(fixed, size)
 
 
 def _shrink(image: Volume, size: float) -> Volume:
@@ -209,12 +214,12 @@ def _slopes(values: Tensor) -> Tensor:
     return torch.stack(each).flatten(1)
 
 
-def _detail(values: Tensor, weight: Tensor | float = 1) -> Tensor:
-    """Each voxel less the weighted mean of the 5×5×5 around it."""
-    sums = F.pad(torch.stack([values, torch.ones_like(values)]) * weight, [2] * 6)
-    for axis in (1, 2, 3):
-        sums = sums.unfold(axis, 5, 1).sum(-1)
-    return values - sums[0] / (sums[1] + 1e-4)
+def _box_sums(values: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """Over 5×5×5 voxels, for (..., voxels) values."""
+    sums = F.pad(values.unflatten(-1, shape), [2] * 6)
+    for axis, size in enumerate(shape, -3):
+        sums = functools.reduce(torch.add, (sums.narrow(axis, start, size) for start in range(5)))
+    return sums.flatten(-3)
 
 
 def _correlation(moving: Tensor, weight: Tensor, fixed: Tensor) -> Tensor:

@@ -24,7 +24,7 @@ from hpkern.recipes.registration.placement import Placement
 from hpkern.recipes.registration.trained import Registrar, load_registrar
 
 _OUTPUTS = ("warped.nii.gz", "field.nii.gz", "warped_labels.nii.gz")
-# Whole heads differ in length by up to 1.6 times, and a head from a hippocampus by over 3.
+# The public sets of whole brains are 192 to 256 mm long, and hippocampus crops 40 to 58 mm.
 _MOST_LENGTH_RATIO = 2
 
 Align = Literal["affine", "headers", "centres"]
