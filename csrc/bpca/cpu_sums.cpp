@@ -34,7 +34,7 @@ class Products {
   template <int Lines>
   HPKERN_INLINE auto stager(int line) {
     return [target = staged(line), least = is_dense_ ? 0 : kLanes<R>](
-               Slot<R> slot, const Vec<R>(&d)[Lines]) mutable HPKERN_INLINE_LAMBDA {
+               Slot<R> slot, const Vec<R>(&d)[Lines]) mutable {
       for (int i = 0; i < Lines; ++i) simd::store(target + i * kPitch, d[i]);
       target += std::max(slot.cut.lanes, least);
     };
