@@ -19,12 +19,6 @@ R Tile<R>::Axis::share(int64_t window, int64_t tap) const {
   return R{1} / (1 + before + std::min(tap / step, count - 1 - window));
 }
 
-// Where a window's tap lies, or the nearest voxel if that is outside.
-template <class R>
-int64_t Tile<R>::Axis::voxel(int64_t window, int64_t tap) const {
-  return std::clamp<int64_t>(window * step - padding + tap * dilation, 0, size - 1);
-}
-
 template <class R>
 Tile<R>::Tile(const Windows& x, const Packing<R>& packing, int most_slots)
     : packing_(packing), averages_(x.averages), data_(x.data), sample_stride_(x.stride[0]) {
@@ -32,17 +26,18 @@ Tile<R>::Tile(const Windows& x, const Packing<R>& packing, int most_slots)
   for (int index = 0; index < 4; ++index) {
     const Axis axis(x.axes[index], x.size[1 + index], averages_);
     last_roomy_ += (axis.size - 1) * axis.stride;
-    (!packing.fits ? outer_[index] : index < 3 ? outer_[index + 1] : inner_) = axis;
+    (index < kColumns ? outer_[index] : inner_) = axis;
   }
   if (inner_.stride != 1) last_roomy_ = -1;
   for (int axis = 0; axis < kColumns; ++axis) counts_[axis] = outer_[axis].count;
   const int64_t columns = counts_[kColumns] = ceil_div(inner_.count, packing.blocks);
 
-  first_alike_ = ceil_div(inner_.first_inside, packing.blocks);
+  first_alike_ = std::min(ceil_div(inner_.first_inside, packing.blocks), columns - 1);
   end_alike_ = std::max<int64_t>(inner_.end_inside / packing.blocks, first_alike_ + 1);
   for (int64_t column = 0; column < columns;
        column = column == first_alike_ ? end_alike_ : column + 1) {
     cuts_.push_back(cut_at(column, !x.tiles));
+    has_ragged_cuts_ |= cuts_.back().is_ragged;
   }
   choose_box(most_slots);
   list_places();
@@ -108,6 +103,12 @@ Cut<R> Tile<R>::cut_at(int64_t column, bool adds) const {
   cut.span = inner_.voxel(first + cut.blocks - 1, packing_.width - 1) - begin + 1;
   cut.is_in_order = true;
   cut.filled = packing_.block_of_lane < cut.blocks;
+  cut.first_window = first;
+  cut.is_ragged = packing_.splits && !(inner_.holds(first) && inner_.holds(first + cut.blocks - 1));
+  if (cut.is_ragged) {  // it is gathered one value at a time
+    cut.span = cut.blocks, cut.gather = packing_.block_of_lane;
+    return cut;
+  }
   size_t terms[kLanes<R>] = {};
   for (int lane = 0; lane < cut.lanes; ++lane) {
     const int64_t window = first + packing_.block_of_lane[lane], tap = packing_.tap_of_lane[lane];
@@ -129,8 +130,10 @@ int Tile<R>::add_table(bool is_inside) {
   const int table = tables_.size();
   tables_.resize(table + packing_.lines);
   int64_t* const offsets = tables_.data() + table;
+  const int along_row = packing_.splits ? inner_.kernel : 1;
+  for (int tap = 0; tap < along_row; ++tap) offsets[tap] = tap * inner_.dilation * inner_.stride;
   if (averages_) shares_.resize(tables_.size()), shares_[table] = 1;
-  for (int index = 3, filled = 1; index >= 0; filled *= outer_[index--].kernel) {
+  for (int index = kColumns - 1, filled = along_row; index >= 0; filled *= outer_[index--].kernel) {
     const Axis& axis = outer_[index];
     const int64_t window = is_inside ? axis.first_inside : index_[index];
     for (int tap = axis.kernel - 1; tap >= 0; --tap) {

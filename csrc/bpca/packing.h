@@ -29,11 +29,16 @@ class Packing {
   explicit Packing(const Windows& x) {
     const Windows::Axis& axis = x.axes[3];
     const int64_t reach = (axis.kernel - 1) * axis.dilation + 1;
-    fits = reach <= kLanes<R>;
-    width = fits ? axis.kernel : 1;
+    const auto blocks_within = [&](int64_t each) -> int64_t {
+      return each > kLanes<R> ? 0 : (kLanes<R> - each) / axis.step + 1;
+    };
+    const int64_t whole = std::min(blocks_within(reach), kLanes<R> / axis.kernel);
+    splits = !whole || (!x.averages && 2 * blocks_within(1) > 3 * whole * axis.kernel);
+    if (splits && x.averages) throw std::invalid_argument("the window is too wide to average");
+    width = splits ? 1 : axis.kernel;
     lines = taps_of(x) / width;
     capacity = kLanes<R> / width;
-    blocks = fits ? std::min<int64_t>(capacity, (kLanes<R> - reach) / axis.step + 1) : 1;
+    blocks = splits ? blocks_within(1) : whole;
 
     for (int lane = 0, block = 0, tap = 0; lane < kLanes<R>; ++lane) {
       block_of_lane[lane] = block, tap_of_lane[lane] = tap;
@@ -99,8 +104,8 @@ class Packing {
     return simd::sum(((tap_of_lane == tap) & (block_of_lane < capacity)) ? values : 0);
   }
 
-  // Whether one load can bring a line. If not, each tap is a line, and a slot is one block.
-  bool fits;
+  // Whether each tap is a line, because whole lines would leave much of a vector empty, or not fit.
+  bool splits;
   int width, lines;
   int capacity, blocks;  // the blocks that a vector can hold, and that one load can bring
   Indices<R> block_of_lane, tap_of_lane;

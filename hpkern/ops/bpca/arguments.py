@@ -105,6 +105,7 @@ def plan_unpooling(
     dims: int,
     window: Window,
     output_size: Sequence[int] | None,
+    dtype: torch.dtype,
 ) -> Unpooling:
     """From the shapes of `as_volumes` and of the basis."""
     mean, components, kernel = tuple(mean), tuple(components), kernel_of(window)
@@ -127,7 +128,8 @@ def plan_unpooling(
     sizes = _unpooled_size(counts, dims, window, output_size)
     _check_block_count(shape[1] // rank, counts)
     tiles = _abut(window) and (output_size is None or _fit(window, counts, sizes))
-    packed = kernel if tiles else _averaged(window, counts, sizes)
+    in_one_vector = kernel[2] <= (2 if dtype == torch.float64 else 4)  # of the narrowest kind
+    packed = kernel if tiles else _averaged(window, counts, sizes) if in_one_vector else None
     return Unpooling(SCOPES[len(groups)], rank, tuple(sizes), kernel, packed)
 
 

@@ -191,7 +191,7 @@ def unpool(
     (mean, components), shape, real = basis, y.shape, real_dtype(y.dtype)
     common_device(y, mean, components)
     scope, rank, sizes, kernel, packed = arguments.plan_unpooling(
-        shape, mean.shape, components.shape, dims, window, output_size
+        shape, mean.shape, components.shape, dims, window, output_size, real
     )
     counts, taps = shape[2:], kernel[0] * kernel[1] * kernel[2]
     mean = _as_type(mean.reshape(-1, taps), real)
