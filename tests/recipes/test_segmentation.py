@@ -44,7 +44,7 @@ def write_set(folder):
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     table, out = write_set(tmp_path_factory.mktemp("data")), tmp_path_factory.mktemp("run")
-    result = invoke(f"{QUICK} --pool bpca --steps 40 --batch-size 1 --data", table, "--out", out)
+    result = invoke(f"{QUICK} --pool bpca --steps 80 --batch-size 1 --data", table, "--out", out)
     assert result.exit_code == 0, result.stderr
     return out
 
