@@ -128,6 +128,19 @@ HPKERN_INLINE V permute(V values, Indices lanes) {
 #if (defined(__AVX2__) || defined(__aarch64__)) && !defined(__clang__)
   return __builtin_shuffle(values, lanes);
 #else
+  // Clang does not find these instructions in the loop below.
+  [[maybe_unused]] constexpr int kSize = sizeof(V) == sizeof(Indices) ? sizeof(V) : 0,
+                                 N = kWidth<V>;
+#ifdef __AVX512F__
+  if constexpr (kSize == 64 && N == 16)
+    return (V)_mm512_permutexvar_ps((__m512i)lanes, (__m512)values);
+  if constexpr (kSize == 64 && N == 8)
+    return (V)_mm512_permutexvar_pd((__m512i)lanes, (__m512d)values);
+#endif
+#ifdef __AVX2__
+  if constexpr (kSize == 32 && N == 8)
+    return (V)_mm256_permutevar8x32_ps((__m256)values, (__m256i)lanes);
+#endif
   V picked;
   for (int lane = 0; lane < kWidth<V>; ++lane) picked[lane] = values[lanes[lane]];
   return picked;
