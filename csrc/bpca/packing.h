@@ -116,12 +116,14 @@ class Packing {
 
 inline constexpr int kSlab = 4;
 
-// Calls body<Lines>(first line) for slabs of lines, whose coefficients fit in the registers. Nine
-// lines go as 3 + 3 + 3 rather than 4 + 4 + 1.
+// How many of the lines that are left make the next slab. Nine go as 3 + 3 + 3, not 4 + 4 + 1.
+inline int slab_of(int left) { return left % 3 || left % 4 == 0 ? std::min(left, kSlab) : 3; }
+
+// Calls body<Lines>(first line) for slabs of lines, whose coefficients fit in the registers.
 template <class Body>
 void for_each_slab(int lines, Body body) {
   for (int line = 0; line < lines;) {
-    const int left = lines - line, count = left % 3 || left % 4 == 0 ? std::min(left, kSlab) : 3;
+    const int count = slab_of(lines - line);
     simd::unrolled<kSlab>([&]<int I>() {
       if (count == I + 1) body.template operator()<I + 1>(line);
     });

@@ -14,9 +14,7 @@ class Products {
   Products(const Packing<R>& packing, bool is_dense)
       : packing_(packing),
         is_dense_(is_dense),
-        slab_(packing.lines <= 2                            ? 2
-              : packing.lines % 3 || packing.lines % 4 == 0 ? 4
-                                                            : 3),
+        slab_(std::max(slab_of(packing.lines), 2)),
         lines_(ceil_div(packing.lines, slab_) * slab_),
         staged_(lines_ * kPitch / kLanes<R>),
         products_(packing.width * triangle(lines_)),

@@ -110,12 +110,6 @@ HPKERN_INLINE V pick(const V (&vectors)[Count]) {
   return picked;
 }
 
-// Lanes Start, Start + Count, ... of the vectors laid end to end.
-template <int Start, class V, int Count>
-HPKERN_INLINE V every_nth(const V (&vectors)[Count]) {
-  return pick<progression<Start, Count>>(vectors);
-}
-
 // Vector number Part of a0 b0 ... a1 b1 ..., where a, b ... are the vectors.
 template <int Part, class V, int Count>
 HPKERN_INLINE V interleave(const V (&vectors)[Count]) {
