@@ -40,9 +40,11 @@ install: $(VENV)/installed-recipes,dev
 gpu-check:
 	$(PYTHON) -m tests.gpu_check $(ARGS)
 
+# Installing without isolation also applies to dependencies that ship only as source, such as
+# grad-cam, and those need a setuptools that can build wheels.
 $(VENV)/build-tools:
 	$(PYTHON) -m venv $(VENV)
-	$(IN_VENV) python -m pip install scikit-build-core pybind11 cmake ninja
+	$(IN_VENV) python -m pip install scikit-build-core pybind11 cmake ninja "setuptools>=70.1"
 	touch $@
 
 # The stem names the extras. Without isolation, build/ is reused and only changes are compiled.
