@@ -1,0 +1,47 @@
+import json
+import shutil
+
+import pytest
+import torch
+
+from tests.released import runs, stored
+
+
+@pytest.mark.parametrize("place", **stored("runs/*/"))
+def test_a_finished_run_gives_the_same_results(place, tmp_path):
+    results = runs.apply(place / "finished", place.parents[1] / "data", tmp_path)
+    for name, expected in torch.load(place / "expected.pt").items():
+        if expected.is_floating_point():
+            torch.testing.assert_close(
+                results[name], expected, rtol=0, atol=1e-3 * expected.abs().max().item()
+            )
+        elif place.name == "segmentation":
+            assert (results[name] == expected).float().mean() > 0.999
+        else:
+            torch.testing.assert_close(results[name], expected, rtol=0, atol=1)
+
+
+@pytest.mark.parametrize("place", **stored("runs/*/"))
+def test_a_half_way_run_ends_where_the_unbroken_run_did(place, tmp_path):
+    run = shutil.copytree(place / "half-way", tmp_path / "run")
+    (checkpoint,) = run.rglob("last.ckpt")
+    model = checkpoint.with_name("model.pt").relative_to(run)
+    stopped = torch.load(checkpoint)["state_dict"]
+
+    settings = json.loads((run / "settings.json").read_text())["settings"]
+    config = tmp_path / "settings.yaml"
+    config.write_text(json.dumps(settings))
+    data = place.parents[1] / "data" / settings["data"].rpartition("/")[2]
+    runs.succeed(f"train {place.name}", "--config", config, "--data", data, "--out", run)
+
+    assert (run / "results.json").exists() and not checkpoint.exists()
+    unbroken, resumed = torch.load(place / "finished" / model), torch.load(run / model)
+    stopped = {name.removeprefix("network."): value for name, value in stopped.items()}
+    # Without its optimiser's state, a training would miss by about as much as it had left to go.
+    assert distance(resumed, unbroken) < 0.1 * distance(stopped, unbroken)
+
+
+def distance(first, second):
+    """Between the weights and biases of two state_dicts."""
+    names = [name for name in second if name.endswith(("weight", "bias"))]
+    return torch.cat([(first[name] - second[name]).flatten() for name in names]).norm()
