@@ -15,6 +15,18 @@ def test_cuda_off_never_looks_for_nvcc():
     assert "CMAKE_CUDA_COMPILER" not in (folder / "CMakeCache.txt").read_text()
 
 
+@pytest.mark.native
+def test_an_nvcc_without_cxx20_is_left_out_unless_cuda_was_required(tmp_path):
+    nvcc = tmp_path / "nvcc"
+    nvcc.write_text("#!/bin/sh\necho 'Cuda compilation tools, release 11.8, V11.8.89'\n")
+    nvcc.chmod(0o755)
+    old = f"CMAKE_CUDA_COMPILER={nvcc}"
+    folder = native_build.build("old-nvcc", old, "HPKERN_CUDA=AUTO", target="help")
+    assert list(folder.glob("_cpu*_entry.cpp")) and not list(folder.glob("_cuda*"))
+    with pytest.raises(AssertionError, match=r"nvcc 11\.8 has no C\+\+20"):
+        native_build.build("old-nvcc", old, "HPKERN_CUDA=ON", target="help")
+
+
 @pytest.mark.slow
 def test_a_wheel_without_cuda_passes_its_check(tmp_path):
     command = [sys.executable, "-m", "pip", "wheel", "--no-build-isolation", "--no-deps"]
