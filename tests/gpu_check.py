@@ -109,8 +109,8 @@ def main(arguments=None):
     options.out = options.out.resolve()
     summary = options.out / "summary.json"
     try:
-        for path in (summary, *options.out.glob("bench-*.json")):
-            _files.prepare_output(path, options.overwrite)
+        _files.Outputs([summary, *options.out.glob("bench-*.json")], overwrite=options.overwrite)
+        options.out.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         parser.error(str(error))
 
@@ -123,8 +123,8 @@ def main(arguments=None):
                 for name, step in make_steps(options).items()
             ]
         results += [each.result() for each in running]
-        with _files.writing(summary, overwrite=True) as draft:
-            draft.write_text(json.dumps(results, indent=1) + "\n")
+        text = json.dumps(results, indent=1) + "\n"
+        _files.replace_file(summary, lambda draft, text=text: draft.write_text(text))
 
     print(f"==== {summary}")
     for each in results:

@@ -11,7 +11,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from hpkern import _files
+from hpkern._files import PLOT_SUFFIXES, Outputs, check_suffix
 from hpkern.bench import meters
 from hpkern.bench.harness import Comparison, Measurement, measure
 
@@ -44,13 +44,10 @@ def run(
     where = usable_device(device)
     if not 0 < seconds < torch.inf:
         raise ValueError(f"seconds must be positive, got {seconds}")
-    if json_path and plot_path and json_path.resolve() == plot_path.resolve():
-        raise ValueError(f"the JSON and the plot need a file each, got {plot_path} for both")
     planned = list(comparisons)
-    if json_path:
-        _files.prepare_output(json_path, overwrite)
     if plot_path:
-        _files.prepare_output(plot_path, overwrite, _files.PLOT_SUFFIXES)
+        check_suffix(plot_path, PLOT_SUFFIXES)
+    outputs = Outputs(filter(None, [json_path, plot_path]), overwrite=overwrite)
 
     console = Console(markup=False, highlight=False)
     with torch.cuda.device(where) if where.type == "cuda" else contextlib.nullcontext():
@@ -62,11 +59,10 @@ def run(
             console.print(_table(report.comparisons[comparison.name], report))
 
     if json_path:
-        with _files.writing(json_path, overwrite) as draft:
-            draft.write_text(json.dumps(dataclasses.asdict(report), indent=2) + "\n")
+        text = json.dumps(dataclasses.asdict(report), indent=2) + "\n"
+        outputs.write(json_path, lambda draft: draft.write_text(text))
     if plot_path:
-        with _files.writing(plot_path, overwrite) as draft:
-            _plot(report, draft)
+        outputs.write(plot_path, lambda draft: _plot(report, draft))
     return report
 
 

@@ -1,7 +1,10 @@
 """The `hpkern` command. Commands import what they need when they run, so --help needs no torch."""
 
+from typing import Annotated
+
 import typer
 
+import hpkern
 from hpkern.cli import (
     bench,
     bench_cam,
@@ -21,8 +24,28 @@ app = typer.Typer(
     cls=ReportingGroup,
     no_args_is_help=True,
     add_completion=False,
-    help="Kernels for medical imaging.",
+    pretty_exceptions_enable=False,
 )
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"hpkern {hpkern.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def main(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version and exit.")
+    ] = False,
+    debug: Annotated[
+        bool, typer.Option("--debug", help="Show an error's traceback in place of its one line.")
+    ] = False,
+) -> None:
+    """Kernels for medical imaging."""
+
+
 app.command()(demo.demo)
 app.command()(check.check)
 app.command()(segment.segment)

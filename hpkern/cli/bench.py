@@ -10,11 +10,10 @@ app = typer.Typer(
     no_args_is_help=True, help="Check an operation's result, then time it beside its peers."
 )
 
-Device = Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")]
-Seconds = Annotated[float, typer.Option(help="About how long to time each contender.")]
-JsonPath = Annotated[Path | None, typer.Option("--json", help="Save the figures here.")]
-PlotPath = Annotated[Path | None, typer.Option("--plot", help="Save a PNG, SVG or PDF here.")]
-Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace existing files.")]
+Device = Annotated[str, typer.Option(help="Where to run: cpu, cuda or cuda:N.")]
+Seconds = Annotated[float, typer.Option(help="Roughly how many seconds to time each contender.")]
+JsonPath = Annotated[Path | None, typer.Option("--json", help="Save the figures in this file.")]
+PlotPath = Annotated[Path | None, typer.Option("--plot", help="Save a plot as PNG, SVG or PDF.")]
 
 
 def sizes(text: str, option: str) -> tuple[int, ...]:

@@ -5,24 +5,33 @@ from typing import Annotated
 from typer import Option
 
 from hpkern.cli import bench
+from hpkern.cli.options import Overwrite
 
 
 def cam(
     features: Annotated[
-        str | None, Option(help="NxCxHxW or NxCxDxHxW.", show_default="four usual jobs")
+        str | None,
+        Option(
+            help="The shape of the features: NxCxHxW or NxCxDxHxW.",
+            show_default="four common shapes",
+        ),
     ] = None,
-    size: Annotated[str | None, Option(help="The maps' HxW or DxHxW, with --features.")] = None,
-    classes: Annotated[int | None, Option(min=1, help="With --features.", show_default="1")] = None,
+    size: Annotated[
+        str | None, Option(help="With --features, the size of the maps: HxW or DxHxW.")
+    ] = None,
+    classes: Annotated[
+        int | None, Option(min=1, help="With --features, the number of classes.", show_default="1")
+    ] = None,
     model: Annotated[
-        str | None, Option(help="Time Grad-CAM of this timm model, such as resnet50, instead.")
+        str | None, Option(help="Instead, time Grad-CAM on this timm model, such as resnet50.")
     ] = None,
     device: bench.Device = "cpu",
     seconds: bench.Seconds = 0.5,
     json: bench.JsonPath = None,
     plot: bench.PlotPath = None,
-    overwrite: bench.Overwrite = False,
+    overwrite: Overwrite = False,
 ) -> None:
-    """Fused class activation maps and overlays beside plain PyTorch."""
+    """Time the fused class activation maps and overlays beside plain PyTorch."""
     if ((size or classes) and not features) or (features and not size):
         raise ValueError("--features and --size go together, and --classes needs both")
     if features and model:

@@ -7,37 +7,60 @@ from typing import Annotated
 from typer import Option
 
 from hpkern.cli import bench
+from hpkern.cli.options import Overwrite
 
 Several = list[str] | None
 
 
 def pool(
-    shape: Annotated[Several, Option(help="NxCxDxHxW.", show_default="1x32x80x96x112")] = None,
-    dtype: Annotated[Several, Option(help="float32, float64, float16 or bfloat16.")] = None,
-    layout: Annotated[Several, Option(help="contiguous or channels-last.")] = None,
-    mode: Annotated[Several, Option(help="exact, running, unpool or passes.")] = None,
+    shape: Annotated[
+        Several,
+        Option(
+            help="The shape of the input: NxCxDxHxW, or NxCxHxW.", show_default="1x32x80x96x112"
+        ),
+    ] = None,
+    dtype: Annotated[
+        Several, Option(help="The type of the input: float32, float64, float16 or bfloat16.")
+    ] = None,
+    layout: Annotated[
+        Several, Option(help="The memory layout: contiguous or channels-last.")
+    ] = None,
+    mode: Annotated[
+        Several,
+        Option(
+            help="What to time: exact pooling, running statistics, unpool, or the single passes."
+        ),
+    ] = None,
     device: bench.Device = "cpu",
-    window: Annotated[str, Option(help="Two sizes, such as 2x2, pool images.")] = "2x2x2",
-    stride: Annotated[str | None, Option(show_default="the window")] = None,
-    padding: int = 0,
-    dilation: int = 1,
-    ceil_mode: bool = False,
-    scope: Annotated[str, Option(help="sample, batch or channel.")] = "sample",
-    components: int = 1,
-    basis_grad: bool = True,
-    reference: Annotated[bool, Option(help="Time plain-PyTorch BPCA, which is slow.")] = True,
+    window: Annotated[
+        str, Option(help="The size of the window. Give two sizes, such as 2x2, to pool 2D images.")
+    ] = "2x2x2",
+    stride: Annotated[
+        str | None, Option(help="The step between windows.", show_default="the window")
+    ] = None,
+    padding: Annotated[int, Option(help="The padding on each side, as in MaxPool.")] = 0,
+    dilation: Annotated[int, Option(help="The step within a window, as in MaxPool.")] = 1,
+    ceil_mode: Annotated[bool, Option(help="Round the output size up, as in MaxPool.")] = False,
+    scope: Annotated[
+        str, Option(help="What shares one basis: a sample, batch or channel.")
+    ] = "sample",
+    components: Annotated[int, Option(help="How many principal components to keep.")] = 1,
+    basis_grad: Annotated[bool, Option(help="Differentiate through the basis too.")] = True,
+    reference: Annotated[
+        bool, Option(help="Also time BPCA in plain PyTorch, which is slow.")
+    ] = True,
     huge_pages: Annotated[
         bool, Option("--huge-pages", help="Give PyTorch's own tensors huge pages too (Linux).")
     ] = False,
     seconds: bench.Seconds = 0.5,
     json: bench.JsonPath = None,
     plot: bench.PlotPath = None,
-    overwrite: bench.Overwrite = False,
+    overwrite: Overwrite = False,
 ) -> None:
-    """BPCA beside max and average pooling.
+    """Time BPCA beside max and average pooling.
 
-    Repeat --shape, --dtype, --layout or --mode to run each combination; the first choice listed is
-    the default.
+    Repeat --shape, --dtype, --layout or --mode to time each combination. Each defaults to the
+    first choice that its help lists.
     """
     if huge_pages:
         os.environ["THP_MEM_ALLOC_ENABLE"] = "1"  # PyTorch reads it at its first allocation

@@ -5,17 +5,20 @@ from typing import Annotated
 from typer import Option
 
 from hpkern.cli import bench
+from hpkern.cli.options import Overwrite
 
 
 def stain(
-    shape: Annotated[str, Option(help="Images x height x width.")] = "64x224x224",
+    shape: Annotated[
+        str, Option(help="The number of images and their size: NxHxW.")
+    ] = "64x224x224",
     device: bench.Device = "cpu",
     seconds: bench.Seconds = 0.3,
     json: bench.JsonPath = None,
     plot: bench.PlotPath = None,
-    overwrite: bench.Overwrite = False,
+    overwrite: Overwrite = False,
 ) -> None:
-    """HED and HSV jitter beside plain PyTorch and a copy; then the module and a whole group."""
+    """Time HED and HSV jitter, and a whole augmentation group, beside plain PyTorch."""
     from hpkern.bench import report, stain
 
     report.usable_device(device)

@@ -5,17 +5,23 @@ from typing import Annotated
 
 import typer
 
-from hpkern.cli.bench import Overwrite
+from hpkern.cli.errors import resumable
+from hpkern.cli.options import Overwrite
+
+_PICTURE = Path("results/demo.png")
 
 
 def demo(
-    out: Annotated[Path, typer.Option(help="The picture; the run goes beside it.")] = Path(
-        "results/demo.png"
-    ),
-    steps: Annotated[int, typer.Option(min=1, max=10_000, help="Of each training run.")] = 150,
+    out: Annotated[
+        Path, typer.Option(help="The picture to write. The run folder is made beside it.")
+    ] = _PICTURE,
+    steps: Annotated[
+        int, typer.Option(min=1, max=10_000, help="Optimiser steps for each of the two trainings.")
+    ] = 150,
     overwrite: Overwrite = False,
 ) -> None:
     """Train a U-Net to segment a brain, with max pooling and with BPCA, on the CPU."""
     from hpkern.recipes import demo
 
-    demo.run(out, steps, overwrite)
+    with resumable(out.parent):
+        demo.run(out, steps, overwrite)

@@ -5,41 +5,41 @@ from typing import Annotated, Literal
 
 import typer
 
-from hpkern.cli.devices import Cpu, chosen_device
+from hpkern.cli.options import Cpu, Overwrite, chosen_device
 
 
 def register(
-    run: Annotated[Path, typer.Argument(help="A folder from `hpkern train registration`.")],
+    run: Annotated[Path, typer.Argument(help="A finished run of `hpkern train registration`.")],
     moving: Annotated[Path, typer.Argument(help="The 3D image to warp.")],
     fixed: Annotated[Path, typer.Argument(help="The 3D image to match. Results get its grid.")],
     out: Annotated[Path, typer.Option(help="The folder for warped.nii.gz and field.nii.gz.")],
     labels: Annotated[
         Path | None,
-        typer.Option(
-            "--labels",
-            "--moving-labels",
-            help="The moving image's labels, to be written as warped_labels.nii.gz.",
-        ),
+        typer.Option(help="The moving image's labels, which are warped into warped_labels.nii.gz."),
     ] = None,
     fixed_labels: Annotated[
-        Path | None, typer.Option(help="The fixed image's labels, only to print Dice.")
+        Path | None,
+        typer.Option(help="The fixed image's labels, which are used only to print Dice."),
     ] = None,
     align: Annotated[
         Literal["affine", "headers", "centres"],
         typer.Option(
-            help="Before the network: fit an affine map, trust the files' positions, "
-            "or put the middle of one volume on that of the other."
+            help="How to place the pair before the network sees it: fit an affine map, trust the "
+            "positions in the headers, or put the centres of the volumes on one another."
         ),
     ] = "affine",
     model: Annotated[
         str | None,
-        typer.Option(help="A variant of the run, such as bpca.", show_default="best validated"),
+        typer.Option(
+            help="Which of the run's variants to use, such as bpca.",
+            show_default="the best on validation",
+        ),
     ] = None,
     any_size: Annotated[
         bool, typer.Option("--any-size", help="Accept images far from the training data's size.")
     ] = False,
     cpu: Cpu = False,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the results.")] = False,
+    overwrite: Overwrite = False,
 ) -> None:
     """Warp one volume onto another, and write the field for ITK and ANTs."""
     if fixed_labels and not labels:

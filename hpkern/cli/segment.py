@@ -5,32 +5,35 @@ from typing import Annotated
 
 import typer
 
-from hpkern.cli.devices import Cpu, chosen_device
+from hpkern.cli.options import Cpu, Overwrite, chosen_device
 
 
 def segment(
-    run: Annotated[Path, typer.Argument(help="A folder from `hpkern train segmentation`.")],
-    image: Annotated[Path, typer.Argument(help="A 3D image, such as a NIfTI file.")],
-    out: Annotated[Path, typer.Option(help="The label map: .nii.gz, .nii or .mgz.")],
+    run: Annotated[Path, typer.Argument(help="A finished run of `hpkern train segmentation`.")],
+    image: Annotated[Path, typer.Argument(help="The 3D image to label, such as a NIfTI file.")],
+    out: Annotated[Path, typer.Option(help="The label map to write: .nii.gz, .nii or .mgz.")],
     model: Annotated[
         str | None,
         typer.Option(
-            help="A pool, or a training such as bpca/seed0.", show_default="best validated"
+            help="Which network to use: a kind of pooling such as bpca, or one training such as "
+            "bpca/seed0.",
+            show_default="the best on validation",
         ),
     ] = None,
     cpu: Cpu = False,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the label map.")] = False,
+    overwrite: Overwrite = False,
 ) -> None:
     """Label a new volume, in its own grid, with a trained U-Net."""
-    from hpkern import _files
-    from hpkern.data.volume_files import check_volume_name, read_volume, write_volume
+    from hpkern._files import Outputs, check_suffix
+    from hpkern.data.volume_files import WRITTEN_SUFFIXES, read_volume, write_volume
 
-    check_volume_name(out)
-    _files.check_targets([out], [image], overwrite)
+    check_suffix(out, WRITTEN_SUFFIXES)
+    outputs = Outputs([out], inputs=[image], overwrite=overwrite)
     volume = read_volume(image)
-    with _files.writing(out, overwrite) as draft:
-        from hpkern.recipes.segmentation.predict import TrainedUNet
 
-        network = TrainedUNet(run, model, chosen_device(cpu))
-        write_volume(draft, network(volume))
+    from hpkern.recipes.segmentation.predict import TrainedUNet
+
+    network = TrainedUNet(run, model, chosen_device(cpu))
+    labels = network(volume)
+    outputs.write(out, lambda draft: write_volume(draft, labels))
     typer.echo(f"Wrote {out}, labelled by {network.name}")

@@ -1,16 +1,18 @@
 """`hpkern stain`."""
 
+import functools
 from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 
-from hpkern import _files
+from hpkern.cli import batch
+from hpkern.cli.options import Overwrite
 
 app = typer.Typer(no_args_is_help=True, help="Work with stained histology images.")
 
-_MOST_ROWS = 200
-_KINDS = {
+_MAX_SHEET_ROWS = 200
+_NORMALIZERS = {
     "macenko": "Macenko",
     "reinhard": "Reinhard",
     "lut": "LUT",
@@ -22,73 +24,95 @@ _KINDS = {
 @app.command()
 def jitter(
     images: Annotated[
-        list[Path], typer.Argument(help=f"Files or folders; {_MOST_ROWS} images at most.")
+        list[Path],
+        typer.Argument(help=f"Image files, or folders of them: up to {_MAX_SHEET_ROWS} images."),
     ],
-    out: Annotated[Path, typer.Option(help="The folder for jitter.png.")],
-    light: Annotated[float, typer.Option(help="The first sigma.")] = 0.05,
-    strong: Annotated[float, typer.Option(help="The second sigma.")] = 0.2,
+    out: Annotated[Path, typer.Option(help="The folder that gets jitter.png.")],
+    light: Annotated[float, typer.Option(help="The strength (sigma) of the light jitter.")] = 0.05,
+    strong: Annotated[float, typer.Option(help="The strength of the strong jitter.")] = 0.2,
     density: Annotated[
         Literal["tellez", "beer-lambert"],
-        typer.Option(help="beer-lambert needs about 5× the sigma."),
+        typer.Option(
+            help="How optical density is defined. For the same effect, beer-lambert needs about "
+            "five times the strength."
+        ),
     ] = "tellez",
-    draws: Annotated[int, typer.Option(min=1, max=8, help="Copies at each strength.")] = 3,
-    size: Annotated[int, typer.Option(min=128, max=512, help="The longest side of a copy.")] = 192,
-    seed: Annotated[int, typer.Option(min=0, max=2**32, help="Repeats the draws.")] = 0,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace jitter.png.")] = False,
+    draws: Annotated[
+        int, typer.Option(min=1, max=8, help="How many jittered copies to show at each strength.")
+    ] = 3,
+    size: Annotated[
+        int, typer.Option(min=128, max=512, help="The longest side of each picture, in pixels.")
+    ] = 192,
+    seed: Annotated[int, typer.Option(min=0, max=2**32, help="The seed of the jitter.")] = 0,
+    overwrite: Overwrite = False,
 ) -> None:
     """Write a contact sheet of images under light and strong HED jitter."""
+    from hpkern._files import Outputs
     from hpkern.data.images import find_images, read_image
 
     paths, target = find_images(images), out / "jitter.png"
-    if len(paths) > _MOST_ROWS:
-        raise ValueError(f"a sheet holds {_MOST_ROWS} images at most, got {len(paths)}; name fewer")
-    _files.require_folder(out)
-    with _files.writing(target, overwrite) as draft:
-        import torch
+    if len(paths) > _MAX_SHEET_ROWS:
+        raise ValueError(
+            f"a sheet holds {_MAX_SHEET_ROWS} images at most, got {len(paths)}; name fewer"
+        )
+    outputs = Outputs([target], inputs=paths, overwrite=overwrite)
+    batch.list_unused(images, paths, "it is not an image")
 
-        from hpkern.stain.sheet import contact_sheet
+    import torch
 
-        torch.manual_seed(seed)
-        named = ((path.name, read_image(path)) for path in paths)
-        contact_sheet(named, {"light": light, "strong": strong}, density, draws, size).save(draft)
+    from hpkern.stain.sheet import contact_sheet
+
+    torch.manual_seed(seed)
+    named = ((path.name, read_image(path)) for path in paths)
+    sheet = contact_sheet(named, {"light": light, "strong": strong}, density, draws, size)
+    outputs.write(target, sheet.save)
     typer.echo(f"Wrote {target}")
 
 
 @app.command()
 def normalize(
-    images: Annotated[list[Path], typer.Argument(help="Files or folders.")],
-    out: Annotated[Path, typer.Option(help="The folder for the PNGs and before-after.png.")],
+    images: Annotated[list[Path], typer.Argument(help="Image files, or folders of them.")],
+    out: Annotated[
+        Path, typer.Option(help="The folder that gets a PNG for each image, and before-after.png.")
+    ],
     method: Annotated[
         Literal["macenko", "reinhard", "lut", "network", "grayscale"] | None,
-        typer.Option(help="macenko, unless you --load one.", show_default=False),
+        typer.Option(help="The kind of normaliser to fit.", show_default="macenko"),
     ] = None,
     template: Annotated[
         list[Path] | None,
-        typer.Option(help="A file or folder with the wanted colours. Macenko can do without."),
+        typer.Option(
+            help="An image, or a folder of images, with the colours that you want. "
+            "Without one, macenko uses its standard stains."
+        ),
     ] = None,
     one_slide: Annotated[
         bool | None,
         typer.Option(
             "--one-slide/--each-image",
-            help="Measure the images together, so that tiles show no seams, or each on its own "
-            "(the default, unless a loaded normaliser has measured a slide).",
+            help="Measure all the images together, so that tiles of one slide show no seams, or "
+            "measure each on its own. The default is each on its own, unless the normaliser "
+            "from --load has measured a slide.",
         ),
     ] = None,
-    save: Annotated[Path | None, typer.Option(help="A file for the fitted normaliser.")] = None,
+    save: Annotated[
+        Path | None, typer.Option(help="Also save the fitted normaliser in this file.")
+    ] = None,
     load: Annotated[
-        Path | None, typer.Option(help="Such a file, in place of --method and --template.")
+        Path | None,
+        typer.Option(help="Use a normaliser from --save, in place of --method and --template."),
     ] = None,
     steps: Annotated[
-        int | None, typer.Option(min=1, help="The network's training steps.", show_default=False)
+        int | None,
+        typer.Option(min=1, help="Training steps for --method network.", show_default=False),
     ] = None,
-    seed: Annotated[int, typer.Option(min=0, max=2**32, help="Repeats that training.")] = 0,
-    device: Annotated[str, typer.Option(help="cpu or cuda.")] = "cpu",
-    overwrite: Annotated[
-        bool, typer.Option("--overwrite", help="Replace earlier results; never inputs.")
-    ] = False,
+    seed: Annotated[
+        int, typer.Option(min=0, max=2**32, help="The seed for training the network.")
+    ] = 0,
+    device: Annotated[str, typer.Option(help="Where to compute: cpu, cuda or cuda:N.")] = "cpu",
+    overwrite: Overwrite = False,
 ) -> None:
     """Give images the staining of a template, and write a before-and-after sheet."""
-    _files.require_folder(out)
     _check_choice(method, template, load, steps)
     if save and save.suffix.lower() == ".png":
         raise ValueError(f"--save writes a state_dict, such as fitted.pt, got the name {save}")
@@ -98,42 +122,43 @@ def normalize(
     from rich.progress import MofNCompleteColumn, Progress
 
     from hpkern import stain
+    from hpkern._files import Outputs
     from hpkern.bench.report import usable_device
-    from hpkern.cli import stain_files as job
+    from hpkern.cli import stain_files
     from hpkern.data.images import find_images
+    from hpkern.data.tensor_files import save_tensors
 
     where, templates = usable_device(device), find_images(template or [])
-    targets, sheet = job.plan(images, out), out / job.SHEET_NAME
+    targets, sheet = stain_files.plan(images, out), out / stain_files.SHEET_NAME
+    inputs = [*targets, *templates, *filter(None, [load])]
     results = [*targets.values(), sheet, *filter(None, [save])]
-    _files.check_targets(results, [*targets, *templates, *filter(None, [load])], overwrite)
-    if save:
-        _files.prepare_output(save, overwrite)
+    outputs = Outputs(results, inputs=inputs, overwrite=overwrite)
+    batch.list_unused([*images, *(template or [])], inputs, "it is not an image")
 
     console = Console(stderr=True)
     with Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=console) as bar:
         if load:
-            normalizer = job.load_normalizer(load)
+            normalizer = stain_files.load_normalizer(load)
         else:
             torch.manual_seed(seed)
             options = {} if steps is None else {"steps": steps}
-            normalizer = getattr(stain, _KINDS[method or "macenko"])(**options)
+            normalizer = getattr(stain, _NORMALIZERS[method or "macenko"])(**options)
             fitting = bar.add_task("Fitting", total=None)
-            normalizer.fit((job.load_image(x, where) for x in templates) if templates else None)
+            template_images = (stain_files.load_image(path, where) for path in templates)
+            normalizer.fit(template_images if templates else None)
             bar.remove_task(fitting)
         if one_slide is not None:
-            tiles = job.readable_images(bar.track(targets, description="Measuring"), where)
+            tiles = stain_files.readable_images(bar.track(targets, description="Measuring"), where)
             normalizer.fit_source(tiles if one_slide else None)
         if save:
-            with _files.writing(save, overwrite) as draft:
-                torch.save(normalizer.state_dict(), draft)
-        out.mkdir(parents=True, exist_ok=True)
-        outcomes = job.normalize_files(normalizer, targets, where, overwrite)
+            outputs.write(save, functools.partial(save_tensors, normalizer.state_dict()))
+        outcomes = stain_files.normalize_files(normalizer, targets, where, outputs)
         done = list(bar.track(outcomes, len(targets), description="Normalising"))
 
     typer.echo(f"{type(normalizer).__name__}({normalizer.extra_repr()})")
     if save:
         typer.echo(f"Wrote {save}")
-    job.report(done, targets, sheet, overwrite)
+    stain_files.report(done, targets, sheet, outputs)
 
 
 def _check_choice(

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 import typer
 from typer.core import TyperGroup
 
+from hpkern.cli.errors import resumable
 from hpkern.recipes import RECIPES
 
 
@@ -32,10 +33,11 @@ def command(package: str) -> Any:
     def train(out: Path, preset: str | None, config: Path | None, **flags: Any) -> None:
         given = {name: value for name, value in flags.items() if value is not None}
         chosen = settings.combine(preset, config, **given)
-        from hpkern.recipes.runner.folder import check_free
+        with resumable(out):
+            from hpkern.recipes.runner.folder import check_free
 
-        check_free(out, chosen)  # before the data are read
-        importlib.import_module(f"{package}.train").train(chosen, out)
+            check_free(out, chosen)  # before the data are read
+            importlib.import_module(f"{package}.train").train(chosen, out)
 
     presets = "|".join(settings.presets)
     parameters = [

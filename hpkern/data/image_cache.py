@@ -8,7 +8,8 @@ import numpy as np
 import torch
 
 from hpkern.data.contents import Content, content_of
-from hpkern.data.image_records import Record, some_of
+from hpkern.data.folders import first_few
+from hpkern.data.image_records import Record
 from hpkern.data.images import read_image, read_mask, resize_image
 from hpkern.data.scratch import Scratch
 
@@ -53,7 +54,7 @@ class ImageCache:
                     except (OSError, ValueError) as error:
                         faults.append(error)
         if faults:
-            raise ValueError(some_of(faults, "\n"))
+            raise ValueError(first_few(faults, "\n"))
         return originals
 
     def _store(self, index: int, record: Record) -> Original:

@@ -7,15 +7,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from hpkern.data.folders import files_below, first_few, visible_entries
 from hpkern.data.image_records import (
     BREAKHIS_NAME,
     BREAKHIS_SUBTYPES,
     KATHER_NAME,
     Record,
-    some_of,
     with_facts_from_name,
 )
-from hpkern.data.images import SUFFIXES, files_below, is_image, visible_entries
+from hpkern.data.images import SUFFIXES, is_image
 from hpkern.data.tables import read_table
 
 COLUMNS = {
@@ -82,7 +82,7 @@ def _from_table(table: Path) -> list[Record]:
             )
         )
     if missing:
-        raise FileNotFoundError(some_of(missing, "\n"))
+        raise FileNotFoundError(first_few(missing, "\n"))
     return records
 
 
@@ -112,7 +112,7 @@ def _glas(table: Path) -> Found:
     by_stem = {file.stem.casefold(): file for file in files}
     if missing := [row["name"] for row in rows if row["name"].casefold() not in by_stem]:
         raise FileNotFoundError(
-            f"{table} lists images that are not in {folder}: {some_of(missing)}"
+            f"{table} lists images that are not in {folder}: {first_few(missing)}"
         )
     records = []
     for row in rows:
@@ -122,7 +122,7 @@ def _glas(table: Path) -> Found:
         records.append(Record(image, _name(image, folder), label, group=patient, mask=mask))
     listed = {file for record in records for file in (record.path, record.mask)}
     if unlisted := [_name(file, folder) for file in files if file not in listed]:
-        notes.append(f"Left out, as {table.name} does not list them: {some_of(unlisted)}.")
+        notes.append(f"Left out, as {table.name} does not list them: {first_few(unlisted)}.")
     return Found(records, notes)
 
 
@@ -154,7 +154,7 @@ def _class_folders(folder: Path) -> Found:
     root = _unwrapped(folder)
     partitions, notes = _subfolders(root), []
     if partitions and {each.name.casefold() for each in partitions} <= _PARTITIONS:
-        names = some_of([each.name for each in partitions])
+        names = first_few([each.name for each in partitions])
         notes.append(f"The folders {names} are pooled and split anew.")
         _refuse_loose_images(root)
     else:
@@ -172,7 +172,7 @@ def _class_folders(folder: Path) -> Found:
             raise ValueError(f"{named['masks']} is no class; put the classes in {partition}/images")
         records += _with_masks(found, classes, named["masks"]) if "masks" in named else found
     if others:
-        notes.append(f"Left out, as they are not images: {some_of(others)}.")
+        notes.append(f"Left out, as they are not images: {first_few(others)}.")
     return Found(records, notes)
 
 
@@ -217,7 +217,7 @@ def _one_copy_each(images: Iterable[Path], folder: Path) -> tuple[list[Path], li
     for image in sorted(tops, key=lambda image: -sizes[tops[image]]):
         kept.setdefault(image.stem.casefold(), image)
     copies = [_name(image, folder) for image in tops if kept[image.stem.casefold()] != image]
-    notes = [f"Left out, as second copies: {some_of(copies)}."] if copies else []
+    notes = [f"Left out, as second copies: {first_few(copies)}."] if copies else []
     return sorted(kept.values()), notes
 
 
@@ -251,7 +251,7 @@ def _loose_images(folder: Path) -> list[Path]:
 
 def _refuse_loose_images(folder: Path) -> None:
     if loose := _loose_images(folder):
-        raise ValueError(f"these images lie beside the class folders, in none: {some_of(loose)}")
+        raise ValueError(f"these images lie beside the class folders, in none: {first_few(loose)}")
 
 
 def _refuse_masks(images: Sequence[Path], classes: Path) -> None:
@@ -265,7 +265,7 @@ def _refuse_masks(images: Sequence[Path], classes: Path) -> None:
 
     if masks := list(filter(is_mask, images)):
         raise ValueError(
-            f"these files among the images look like masks: {some_of(masks)}. Keep the two "
+            f"these files among the images look like masks: {first_few(masks)}. Keep the two "
             "in the folders images/ and masks/, or give a CSV file with the columns path and mask"
         )
 

@@ -1,7 +1,6 @@
 """What is known about an image file before it is opened, and what public sets' names tell."""
 
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -23,7 +22,6 @@ BREAKHIS_NAME = re.compile(
 )
 KATHER_NAME = re.compile(r"CRC-Prim-HE-(?P<slide>\d\d).*_Row_\d+_Col_\d+", re.IGNORECASE)
 _TCGA_NAME = re.compile(r"TCGA-(?P<site>[A-Z\d]{2})-[A-Z\d]{4}", re.IGNORECASE)
-_MOST_NAMED = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,9 +49,3 @@ def with_facts_from_name(record: Record) -> Record:
         group, site = record.group or match[0].upper(), record.site or match["site"].upper()
         return replace(record, group=group, site=site)
     return record
-
-
-def some_of(items: Sequence[object], separator: str = ", ") -> str:
-    """The first few, for a message."""
-    more = f"{separator}and {len(items) - _MOST_NAMED} more" if len(items) > _MOST_NAMED else ""
-    return separator.join(map(str, items[:_MOST_NAMED])) + more

@@ -13,9 +13,10 @@ from torch.utils.data import Dataset
 
 from hpkern.data import splits
 from hpkern.data.contents import Contents
+from hpkern.data.folders import first_few
 from hpkern.data.image_cache import ImageCache
 from hpkern.data.image_layouts import find_records
-from hpkern.data.image_records import BREAKHIS_SUBTYPES, Record, some_of
+from hpkern.data.image_records import BREAKHIS_SUBTYPES, Record
 from hpkern.data.splits import Split
 
 MOST_IMAGES = 1_000_000
@@ -41,7 +42,7 @@ def load_images(
         records = _labelled_by_subtype(records, notes)
     check_labels(records, data)
     if not image_level and (ungrouped := [each.name for each in records if not each.group]):
-        which = "the images" if len(ungrouped) == len(records) else some_of(ungrouped)
+        which = "the images" if len(ungrouped) == len(records) else first_few(ungrouped)
         raise ValueError(
             f"{data} does not say which patient or slide {which} come from, so one patient could "
             "be in both training and test. Give a CSV file with the columns path, label and group, "
@@ -155,7 +156,7 @@ class ImageSet:
                 if (len({self.labels[index] for index in same}) > 1) == differ
             ]
             if names:
-                self.notes.append(f"{text}: {some_of(names, '; ')}.")
+                self.notes.append(f"{text}: {first_few(names, '; ')}.")
 
     def _note_untested(self) -> None:
         held = Counter(self.groups)
@@ -163,7 +164,7 @@ class ImageSet:
             pairs = zip(self._class_names, self.groups, strict=True)
             groups = sorted({group for label, group in pairs if label == name})
             self.notes.append(
-                f"The class {name!r} occurs only in group {some_of(groups)}, which stays in "
+                f"The class {name!r} occurs only in group {first_few(groups)}, which stays in "
                 f"training whole ({sum(held[group] for group in groups)} of {len(self)} images). "
                 "The class is left out of the test metrics."
             )
@@ -212,13 +213,13 @@ def _labelled_by_subtype(records: Sequence[Record], notes: list[str]) -> list[Re
 def check_labels(records: Sequence[Record], data: Path) -> None:
     if unlabelled := [record.name for record in records if record.label is None]:
         raise ValueError(
-            f"{data} gives no class for {some_of(unlabelled)}. Put the images in one folder for "
+            f"{data} gives no class for {first_few(unlabelled)}. Put the images in one folder for "
             "each class, or give a CSV file with the columns path and label"
         )
     names = sorted({str(record.label) for record in records})
     if not 2 <= len(names) <= MOST_CLASSES:
         raise ValueError(
-            f"expected 2 to {MOST_CLASSES} classes; {data} has {len(names)}: {some_of(names)}"
+            f"expected 2 to {MOST_CLASSES} classes; {data} has {len(names)}: {first_few(names)}"
         )
     check_spelling(names, "class", data)
 

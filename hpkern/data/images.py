@@ -8,6 +8,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageFile, ImageOps
 
+from hpkern.data.folders import files_below
+
 SUFFIXES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".webp")
 
 
@@ -63,21 +65,6 @@ def find_images(paths: Iterable[Path]) -> list[Path]:
 
 def is_image(path: Path) -> bool:
     return path.suffix.lower() in SUFFIXES
-
-
-def visible_entries(folder: Path) -> list[Path]:
-    """Sorted, without hidden ones and the folder that macOS adds to archives."""
-    return sorted(each for each in folder.iterdir() if not each.name.startswith((".", "__MACOSX")))
-
-
-def files_below(folder: Path, _above: tuple[Path, ...] = ()) -> Iterator[Path]:
-    """Visible files at any depth, following links unless they lead in a circle."""
-    if (real := folder.resolve()) not in _above:
-        for entry in visible_entries(folder):
-            if entry.is_dir():
-                yield from files_below(entry, (*_above, real))
-            else:
-                yield entry
 
 
 @contextlib.contextmanager

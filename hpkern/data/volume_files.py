@@ -20,6 +20,7 @@ from nibabel.spatialimages import HeaderDataError
 from nibabel.wrapstruct import WrapStructError
 from zlib_ng import gzip_ng, zlib_ng
 
+from hpkern._files import check_suffix
 from hpkern.data import array_files
 from hpkern.data.grids import Grid, by
 from hpkern.data.volumes import Volume
@@ -101,18 +102,13 @@ def check_not_blank(path: Path, image: Volume) -> None:
         raise ValueError(f"the image {path} is blank: every voxel is {low:g}")
 
 
-def check_volume_name(path: Path) -> None:
-    if suffix_of(path) not in WRITTEN_SUFFIXES:
-        raise ValueError(f"expected a file name that ends in one of {WRITTEN_SUFFIXES}, got {path}")
-
-
 def write_volume(path: Path, volume: Volume) -> None:
     """Save an image as float32, or a label map as uint8 or int32.
 
     On the grid of a NIfTI file it gets that file's qform and sform, so that every program lays
     one on the other, whichever form it trusts.
     """
-    check_volume_name(path)
+    check_suffix(path, WRITTEN_SUFFIXES)
     values = volume.values.cpu()
     if values.is_floating_point():
         values = values.float()

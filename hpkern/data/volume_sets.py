@@ -11,9 +11,10 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import torch
 
-from hpkern import _files
+from hpkern._files import replace_file
 from hpkern.data.contents import Content, Contents, content_of
 from hpkern.data.grids import Grid
+from hpkern.data.tensor_files import save_tensors
 from hpkern.data.volume_cases import Case, VolumeSet
 from hpkern.data.volume_files import SUFFIXES, check_not_blank, read_labels, read_volume
 from hpkern.data.volume_folders import from_folder
@@ -270,8 +271,7 @@ class Prepared(Sequence[Item]):
             self._cache[index] = item
             self._room -= size
         elif spilled:
-            with _files.writing(spilled, overwrite=True) as draft:
-                torch.save(item, draft)
+            replace_file(spilled, lambda draft: save_tensors(item, draft))
         return item
 
 

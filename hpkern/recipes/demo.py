@@ -4,7 +4,7 @@ import contextlib
 import itertools
 from pathlib import Path
 
-from hpkern import _files
+from hpkern._files import PLOT_SUFFIXES, Outputs, check_suffix
 from hpkern.bench import pool, report
 from hpkern.data.mni152 import CREDIT
 from hpkern.recipes.runner.folder import check_free
@@ -16,14 +16,14 @@ TIMED = pool.Problem((1, 32, 80, 96, 112))
 
 
 def run(picture: Path, steps: int, overwrite: bool) -> None:
-    _files.prepare_output(picture, overwrite, _files.PLOT_SUFFIXES)
+    check_suffix(picture, PLOT_SUFFIXES)
+    outputs = Outputs([picture], overwrite=overwrite)
     settings = Settings.combine("quick", steps=steps, accelerator="cpu")
     folder = _free_folder(picture, settings)
     print("Training MONAI's BasicUNet with max pooling, then after swap_pooling")
     figure = pictures(train(settings, folder), folder)
     figure.supxlabel(CREDIT, fontsize="x-small")
-    with _files.writing(picture, overwrite) as draft:
-        figure.savefig(draft, bbox_inches="tight")
+    outputs.write(picture, lambda draft: figure.savefig(draft, bbox_inches="tight"))
     print(f"Picture: {picture}\n")
     report.run(pool.comparisons(TIMED, "exact", reference=False), "cpu")
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from hpkern.data.image_records import some_of
+from hpkern.data.folders import first_few
 from hpkern.data.images import read_image
 from hpkern.reports.classification import interval
 from hpkern.reports.page import Block, Plot, Section, Table
@@ -40,7 +40,7 @@ def sections(results: Data, folder: Path) -> list[Section]:
 
 def design(data: Data) -> str:
     trained, tested = (
-        f"{some_of(data[part])} ({sum(data['images'][site] for site in data[part])} images)"
+        f"{first_few(data[part])} ({sum(data['images'][site] for site in data[part])} images)"
         for part in ("train_sites", "test_sites")
     )
     task = (

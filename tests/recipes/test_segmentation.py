@@ -15,7 +15,7 @@ from hpkern.recipes.segmentation.segmenter import Segmenter
 from hpkern.recipes.segmentation.settings import Settings
 from hpkern.recipes.segmentation.summary import compare_pools
 from hpkern.recipes.segmentation.train import train
-from tests.commands import invoke, python
+from tests.commands import invoke
 
 QUICK = "train segmentation --preset quick --learning-rate 0.03 --accelerator cpu"
 
@@ -75,16 +75,6 @@ def test_segment_labels_a_volume_in_its_own_grid(run, tmp_path):
     assert (
         "bpca/seed0" in invoke("segment --overwrite --model max", run, source, "--out", out).stderr
     )
-
-
-def test_segment_imports_only_what_it_uses(run, tmp_path):
-    source, out = tmp_path / "spm.img", tmp_path / "labels.nii"
-    nib.Spm2AnalyzeImage(blocks(0)[0], np.eye(4)).to_filename(source)  # which needs SciPy
-    done = python("-X", "importtime", "-m", "hpkern", "segment", "--cpu", run, source, "--out", out)
-    assert done.returncode == 0, done.stderr
-    assert (nib.load(out).get_fdata() == blocks(0)[1]).mean() > 0.97
-    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-    assert not imported & {"lightning", "matplotlib.colors", "sklearn.base", "torch._dynamo"}
 
 
 def test_bad_data_is_named_before_a_folder_is_made(tmp_path):

@@ -117,7 +117,7 @@ def test_earlier_results_are_kept_unless_asked():
         ("tiles --out out --load unfitted.pt --method lut", "leave out"),
         ("tiles --out out --load unfitted.pt", "before it was fitted"),
         ("tiles --out out --load linear.pt", "stain normaliser's state_dict"),
-        ("tiles --out out --load template.png", "cannot load template.png"),
+        ("tiles --out out --load template.png", "cannot read template.png"),
     ],
 )
 def test_a_refusal_touches_nothing(line, message):

@@ -1,6 +1,5 @@
 """`hpkern register`: a trained network applied to two images in their own grids."""
 
-import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
@@ -8,7 +7,7 @@ from typing import Literal
 import numpy as np
 import torch
 
-from hpkern import _files
+from hpkern._files import Outputs, Save
 from hpkern.data.itk_fields import apply_field, itk_affine, itk_field, write_field
 from hpkern.data.volume_files import check_not_blank, naming, read_labels, read_volume, write_volume
 from hpkern.data.volumes import Grid, Volume, label_ids_in, normalize, resample
@@ -44,10 +43,9 @@ def register_files(
     any_size: bool = False,
 ) -> Iterator[str]:
     """Write all results or none, and yield what there is to tell the user along the way."""
-    targets = [out / name for name in _OUTPUTS]
-    _files.require_folder(out)
+    warped_target, field_target, labels_target = targets = [out / name for name in _OUTPUTS]
     inputs = filter(None, [moving_path, fixed_path, labels_path, fixed_labels_path])
-    _files.check_targets(targets, inputs, overwrite)
+    outputs = Outputs(targets, inputs=inputs, overwrite=overwrite)
     moving, labels = _read(moving_path, labels_path)
     fixed, fixed_labels = _read(fixed_path, fixed_labels_path)
     registrar = load_registrar(run, model, device)
@@ -57,21 +55,21 @@ def register_files(
         yield "This run was trained on synthetic deformations of one brain, as a demonstration."
     alignment = align_pair(registrar.placement, moving, fixed, align)
     yield _describe(alignment, align)
-    with contextlib.ExitStack() as stack:
-        wanted = targets if labels else targets[:2]
-        drafts = [stack.enter_context(_files.writing(path, overwrite)) for path in wanted]
-        field, folding = register(registrar, moving, fixed, alignment.matrix)
-        write_volume(drafts[0], apply_field(field, moving))
-        write_field(drafts[1], field)
-        if labels:
-            warped_labels = apply_field(field, labels)
-            write_volume(drafts[2], warped_labels)
+    field, folding = register(registrar, moving, fixed, alignment.matrix)
+    saves: dict[Path, Save] = {
+        warped_target: lambda draft: write_volume(draft, apply_field(field, moving)),
+        field_target: lambda draft: write_field(draft, field),
+    }
+    if labels:
+        warped_labels = apply_field(field, labels)
+        saves[labels_target] = lambda draft: write_volume(draft, warped_labels)
+    outputs.write_together(saves)
     if not labels:
-        targets[2].unlink(missing_ok=True)  # it would pass for a result of this field
+        outputs.remove(labels_target)  # it would pass for a result of this field
     yield f"Registered with {registrar.name}; {folding:.2g}% of the voxels fold."
     if labels and fixed_labels:
         yield f"Mean Dice: {mean_dice(warped_labels, fixed_labels, labels):.3f}"
-    yield f"Wrote {', '.join(map(str, wanted))}"
+    yield f"Wrote {', '.join(map(str, saves))}"
 
 
 def align_pair(placement: Placement, moving: Volume, fixed: Volume, align: Align) -> Alignment:

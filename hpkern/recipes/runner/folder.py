@@ -25,7 +25,7 @@ from torch import Tensor, nn
 import hpkern
 from hpkern import _files
 from hpkern.data.contents import Contents, changes
-from hpkern.data.image_records import some_of
+from hpkern.data.folders import first_few
 from hpkern.recipes.settings import RecipeSettings
 
 FORMAT = 1
@@ -74,7 +74,7 @@ def load_run(folder: Path, settings: type[_Settings]) -> SavedRun[_Settings]:
 
 def check_free(folder: Path, settings: RecipeSettings) -> None:
     """Raise unless the folder holds no work yet, or an unfinished run with these settings."""
-    _files.require_folder(folder)
+    _files.check_folder(folder)
     if not (folder / SETTINGS).exists():
         if folder.exists() and _names_in(folder):
             raise FileExistsError(f"{folder} holds files that are not a run; choose another --out")
@@ -103,7 +103,7 @@ def claim(folder: Path, settings: RecipeSettings, splits: Any, contents: Content
     check_free(folder, settings)
     if (folder / SETTINGS).exists():
         shutil.rmtree(folder / SCRATCH, ignore_errors=True)
-        for draft in list(folder.rglob(f"{_files.DRAFT_PREFIX}*")):
+        for draft in list(folder.rglob(".draft-*/")):
             shutil.rmtree(draft)
     if not _holds_work(folder):
         header = {"format": FORMAT, "hpkern": hpkern.__version__, "recipe": settings.recipe}
@@ -119,7 +119,7 @@ def claim(folder: Path, settings: RecipeSettings, splits: Any, contents: Content
 
 def _change_of_data(folder: Path, splits: Any, contents: Contents) -> str | None:
     if (folder / CONTENTS).exists() and (found := changes(read_json(folder / CONTENTS), contents)):
-        return some_of(found)
+        return first_few(found)
     if read_json(folder / SPLITS) != json.loads(_to_json(splits)):
         return f"they no longer match its {SPLITS}"
     return None
@@ -157,8 +157,7 @@ def as_plain_data(data: Any) -> Any:
 
 
 def write_json(path: Path, data: Any) -> None:
-    with _files.writing(path, overwrite=True) as draft:
-        draft.write_bytes(_to_json(data))
+    _files.replace_file(path, lambda draft: draft.write_bytes(_to_json(data)))
 
 
 def read_json(path: Path) -> Any:
@@ -177,8 +176,7 @@ def copy_of_weights(network: nn.Module) -> dict[str, Tensor]:
 
 
 def save_tensors(path: Path, data: Any) -> None:
-    with _files.writing(path, overwrite=True) as draft:
-        torch.save(data, draft)
+    _files.replace_file(path, lambda draft: torch.save(data, draft))
 
 
 def load_tensors(path: Path) -> Any:

@@ -117,12 +117,7 @@ class Run:
 
     def write(self, name: str, save: Callable[[Path], object]) -> None:
         """Let `save` write a file of the run, which appears whole or not at all."""
-
-        def write_whole() -> None:
-            with _files.writing(self.folder / name, overwrite=True) as draft:
-                save(draft)
-
-        self.machine.by_writer(write_whole)
+        self.machine.by_writer(lambda: _files.replace_file(self.folder / name, save))
 
     def finish(self, results: dict[str, Any], sections: Sections) -> dict[str, Any]:
         """Write the report and the results, and print the report's first section."""
@@ -134,8 +129,9 @@ class Run:
                 own = sections(results, self.folder)
                 common = trainings.sections(self._trainings, settings)
                 html = page.render(f"hpkern train {self.settings.recipe}", [*own, *common])
-            with _files.writing(self.folder / folder.REPORT, overwrite=True) as draft:
-                draft.write_text(html, encoding="utf-8")
+            _files.replace_file(
+                self.folder / folder.REPORT, lambda draft: draft.write_text(html, "utf-8")
+            )
             folder.write_json(self.folder / folder.RESULTS, results)
             page.show(own[0])
             print(f"Report: {self.folder / folder.REPORT}")

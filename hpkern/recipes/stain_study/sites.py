@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from hpkern.data import patches
+from hpkern.data.folders import first_few
 from hpkern.data.image_layouts import find_records
-from hpkern.data.image_records import KATHER_NAME, Record, some_of
+from hpkern.data.image_records import KATHER_NAME, Record
 from hpkern.data.image_sets import ImageSet, check_labels, check_spelling
 from hpkern.data.images import read_image, read_mask
 from hpkern.data.scratch import Scratch
@@ -101,13 +102,15 @@ class Sites:
         ]:
             raise ValueError(
                 "a patient, a slide or an image is in both a training and a test site: "
-                f"{some_of(leaks, '; ')}. Remove one side, or rename groups that are not the same"
+                f"{first_few(leaks, '; ')}. Remove one side, or rename groups that are not the same"
             )
 
     def _refuse_small_images(self, size: int) -> None:
         shapes = zip(self.records, self.images.shapes, strict=True)
         if small := [f"{each.name} is {w}×{h}" for each, (h, w) in shapes if min(h, w) < size]:
-            raise ValueError(f"--patch-size is {size}, but {some_of(small)}; choose a smaller one")
+            raise ValueError(
+                f"--patch-size is {size}, but {first_few(small)}; choose a smaller one"
+            )
 
     def _places(self, index: int, settings: Settings) -> np.ndarray:
         record, size = self.records[index], settings.patch_size
@@ -129,7 +132,7 @@ class Sites:
         self.train = places[self.trains[places[:, 0]]]
         if len(seen := np.unique(self.train[:, 3])) < 2:
             raise ValueError(
-                f"training needs two classes, but {some_of(self.train_sites)} has only "
+                f"training needs two classes, but {first_few(self.train_sites)} has only "
                 f"{self.classes[seen[0]]!r}; choose more --train-sites"
             )
         found = {(self.site_of[image], label) for image, label in np.unique(places[:, ::3], axis=0)}
@@ -138,20 +141,22 @@ class Sites:
         self.test_sites = [site for site in others if classes_at[site] > 1]
         if not self.test_sites:
             raise ValueError(
-                f"an AUC needs two of the training classes, which none of {some_of(others)} has"
+                f"an AUC needs two of the training classes, which none of {first_few(others)} has"
             )
         self.test = places[np.isin(self.site_of, self.test_sites)[places[:, 0]]]
         if untested := [site for site in others if classes_at[site] < 2]:
-            self.notes.append(f"Not tested, as an AUC needs two classes: {some_of(untested)}.")
+            self.notes.append(f"Not tested, as an AUC needs two classes: {first_few(untested)}.")
         if unseen := sorted({each.label for each in self.records if each.label} - {*self.classes}):
-            self.notes.append(f"Classes left out, as no training site has them: {some_of(unseen)}.")
+            self.notes.append(
+                f"Classes left out, as no training site has them: {first_few(unseen)}."
+            )
 
 
 def _find(data: Path, source: str) -> tuple[list[Record], list[str]]:
     found, notes = find_records(data)
     records = [_with_site(record, source) for record in found]
     if missing := [record.name for record in records if not record.site]:
-        which = "its images" if len(missing) == len(records) else some_of(missing)
+        which = "its images" if len(missing) == len(records) else first_few(missing)
         raise ValueError(f"{data} gives no site for {which}. {_HOW_TO_GIVE_SITES}")
     check_spelling(sorted({str(record.site) for record in records}), "site", data)
     records = [replace(record, group=record.group or record.name) for record in records]
@@ -172,7 +177,7 @@ def _has_only_masks(records: Sequence[Record], data: Path) -> bool:
         check_labels(records, data)
         return False
     if missing := [record.name for record in records if not record.mask]:
-        raise ValueError(f"{data} has neither a label nor a mask for {some_of(missing)}")
+        raise ValueError(f"{data} has neither a label nor a mask for {first_few(missing)}")
     return True
 
 
@@ -183,8 +188,8 @@ def _training_sites(records: Sequence[Record], wanted: Sequence[str] | None) -> 
     chosen = wanted or [max(labels, key=lambda site: (len({*labels[site]}), len(labels[site])))]
     if unknown := [repr(site) for site in chosen if site not in labels]:
         raise ValueError(
-            f"--train-sites got {some_of(unknown)}; the sites are {some_of([*labels])}"
+            f"--train-sites got {first_few(unknown)}; the sites are {first_few([*labels])}"
         )
     if len(chosen) == len(labels):
-        raise ValueError(f"no site is left to test on: the data have only {some_of([*labels])}")
+        raise ValueError(f"no site is left to test on: the data have only {first_few([*labels])}")
     return sorted(chosen)
