@@ -102,13 +102,6 @@ class Network(Normalizer):
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_frozen": {}}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({"_frozen": {}} | state)
-        if "_frozen" not in state and self.unet is not None:  # 0.2.0 pickled layers that pad
-            unet = UNet(self.width)
-            unet.load_state_dict(self.unet.state_dict())
-            self.adopt(unet)
-
     def extra_repr(self) -> str:
         return f"width={self.width}, steps={self.steps}, fitted={self.is_fitted}"
 

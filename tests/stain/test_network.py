@@ -1,4 +1,3 @@
-import copy
 
 import numpy as np
 import pytest
@@ -69,17 +68,6 @@ def test_loading_weights_alone_replaces_those_that_run(fitted):
     other(image)
     other.load_state_dict(fitted.unet.state_dict(prefix="unet."), strict=False)
     assert torch.equal(other(image), fitted(image))
-
-
-def test_a_network_that_was_pickled_whole_by_0_2_0(fitted):
-    state = copy.deepcopy(fitted).__dict__
-    del state["_frozen"]
-    for layer in state["_modules"]["unet"].modules():
-        vars(layer).pop("frozen_kernel", None)
-        layer.padding = (1, 1)
-    restored, image = Network.__new__(Network), tissue(1, 40, 40)
-    restored.__setstate__(state)
-    assert torch.equal(restored(image), fitted(image))
 
 
 def test_the_stated_reach_holds():
