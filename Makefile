@@ -1,6 +1,7 @@
 # make demo        train a U-Net on a brain, with max pooling and with BPCA
-# make test        the tests that CI runs; ARGS goes to pytest
-# make test-full   the same, and the slow sweeps
+# make test        the quick tests; ARGS goes to pytest
+# make test-native the tests that compile: emulated Triton and CUDA, sanitizers, nvcc, Inductor
+# make test-full   both, and the slow sweeps
 # make lint        ruff, mypy, import-linter and clang-format
 # make docs        the manual as a site, in build/site
 # make gpu-check   GPU tests, compute-sanitizer and benchmarks; offline, with the Python on the PATH
@@ -14,13 +15,16 @@ NATIVE := $(wildcard csrc/*/* tests/emulator/*.h tests/emulator/*.cpp)
 # Each worker's PyTorch keeps its threads, which must sleep rather than spin while others work.
 PYTEST = $(IN_VENV) OMP_WAIT_POLICY=passive python -m pytest -n auto --maxprocesses 8
 
-.PHONY: demo test test-full lint docs install gpu-check
+.PHONY: demo test test-native test-full lint docs install gpu-check
 
 demo: $(VENV)/installed-recipes
 	$(IN_VENV) hpkern demo --overwrite $(ARGS)
 
 test: install
-	$(PYTEST) $(ARGS)
+	$(PYTEST) -m "not slow and not native" $(ARGS)
+
+test-native: install
+	$(PYTEST) -m "native and not slow" $(ARGS)
 
 test-full: install
 	$(PYTEST) -m "" $(ARGS)

@@ -11,7 +11,7 @@ from .nn.pooling import BPCAPool3d as BPCAPool3d
 from .nn.pooling import BPCAUnpool2d as BPCAUnpool2d
 from .nn.pooling import BPCAUnpool3d as BPCAUnpool3d
 from .nn.swap import swap_pooling as swap_pooling
-from .ops.bpca.function import Basis as Basis
+from .ops.bpca.functional import Basis as Basis
 from .stain.jitter import HEDJitter as HEDJitter
 from .stain.jitter import HSVJitter as HSVJitter
 

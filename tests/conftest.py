@@ -28,10 +28,18 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("hpkern")
 
 CPU_BACKENDS = [f"cpu-{name}" for name in native.instruction_sets()]
-GPU_BACKENDS = [
-    pytest.param(name, marks=[pytest.mark.gpu] * HAS_GPU) for name in ("triton", "cuda")
-]
-KERNEL_BACKENDS = CPU_BACKENDS + GPU_BACKENDS
+
+
+def backend_params(names=backends.KERNEL_BACKENDS):
+    """Values for the `backend` fixture. Without a GPU, Triton and CUDA are emulated, slowly."""
+    mark = pytest.mark.gpu if HAS_GPU else pytest.mark.native
+    on_gpu = [pytest.param(name, marks=mark) for name in names if name != "cpu"]
+    return [*map(pytest.param, CPU_BACKENDS), *on_gpu]
+
+
+def on_backends_of(kernels):
+    """A mark that limits the `backend` fixture to the back ends that an operation has."""
+    return pytest.mark.parametrize("backend", backend_params(kernels.backends), indirect=True)
 
 
 def pytest_runtest_setup(item):
@@ -50,11 +58,11 @@ def seeded():
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=KERNEL_BACKENDS)
+@pytest.fixture(params=backend_params())
 def backend(request, monkeypatch):
     """Run the test on each instruction set, Triton and CUDA; without a GPU, those are emulated."""
     name, _, instruction_set = request.param.partition("-")
-    caches = (native.extension, backends.kernels, backends._resolve)
+    caches = (native.extension.cache_clear, backends.clear_caches)
     if instruction_set:
         monkeypatch.setenv("HPKERN_CPU_ISA", instruction_set)
     if name == "cuda" and not HAS_GPU:
@@ -63,12 +71,12 @@ def backend(request, monkeypatch):
         monkeypatch.setattr(
             native, "extension", lambda name: emulated_cuda() if name == "cuda" else built(name)
         )
-    for cache in caches:
-        cache.cache_clear()
+    for clear in caches:
+        clear()
     with hpkern.use_backend(name):
         yield name
-    for cache in caches:
-        cache.cache_clear()
+    for clear in caches:
+        clear()
 
 
 @pytest.fixture

@@ -51,7 +51,7 @@ def pytest_steps(options):
 
 def sanitizer_steps(options):
     """Only our kernels are instrumented. Uncached allocations give each tensor its own bounds."""
-    sources = "".join(path.read_text() for path in ROOT.glob("hpkern/ops/*/triton_*.py"))
+    sources = "".join(path.read_text() for path in ROOT.glob("hpkern/ops/*/triton/*.py"))
     triton_kernels = re.findall(r"^@triton\.jit\b.*?^def (\w+)", sources, re.MULTILINE | re.DOTALL)
     filters = {"triton": [f"kne={name}" for name in triton_kernels], "cuda": ["kns=hpkern"]}
     environment = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "OMP_NUM_THREADS": "2"}

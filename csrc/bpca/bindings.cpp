@@ -45,5 +45,5 @@ void hpkern::bind_bpca(pybind11::module_ module) {
   module.def("expand", &bpca::expand, WithoutGil());
   module.def("solve", &bpca::solve, WithoutGil());
   module.def("update", &bpca::update, WithoutGil());
-  module.def("adjoint", &bpca::adjoint, WithoutGil());
+  module.def("solve_backward", &bpca::solve_backward, WithoutGil());
 }

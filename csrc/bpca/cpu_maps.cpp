@@ -51,7 +51,7 @@ struct Projector {
 struct Expansion {
   const Windows &out, &x;
   const Tensor& g;
-  Coefficients vector, offset, mean, twist;
+  Coefficients vector, offset, mean, eigvec_grad;
 };
 
 template <class T, class R = Real<T>>
@@ -69,7 +69,7 @@ class Expander {
     packing_.repeat(job_.vector, chunk.sample, vector_);
     packing_.repeat(job_.offset, chunk.sample, offset_);
     packing_.repeat(job_.mean, chunk.sample, mean_);
-    packing_.repeat(job_.twist, chunk.sample, twist_);
+    packing_.repeat(job_.eigvec_grad, chunk.sample, twist_);
     chunk.for_each_run(out_.tiles_per_sample, true, [&](Run run) {
       if (x_) x_->start(run);
       for (out_.start(run); out_.next();) {
@@ -85,9 +85,9 @@ class Expander {
  private:
   template <int Lines>
   [[gnu::noinline]] void project(int line) {
-    const Slab<R, Lines> mean(mean_, line), vector(vector_, line), twist(twist_, line);
+    const Slab<R, Lines> mean(mean_, line), vector(vector_, line), eigvec_grad(twist_, line);
     x_->template read<T, Lines>(line, [&](Slot<R> slot, const auto& x) HPKERN_INLINE_LAMBDA {
-      Vec<R> turn = twist.dot(x, mean), score = vector.dot(x, mean);
+      Vec<R> turn = eigvec_grad.dot(x, mean), score = vector.dot(x, mean);
       if (line) turn += turns_[slot.index], score += scores_[slot.index];
       turns_[slot.index] = turn, scores_[slot.index] = score;
     });
@@ -95,7 +95,7 @@ class Expander {
 
   template <int Lines>
   [[gnu::noinline]] void expand(int line) {
-    const Slab<R, Lines> vector(vector_, line), offset(offset_, line), twist(twist_, line);
+    const Slab<R, Lines> vector(vector_, line), offset(offset_, line), eigvec_grad(twist_, line);
     const R* const g = g_.values();
     const bool has_x = x_.has_value();
     const auto fill = [&](Slot<R> slot, Vec<R>(&out)[Lines]) HPKERN_INLINE_LAMBDA {
@@ -104,7 +104,7 @@ class Expander {
       if (has_x) {
         along += packing_.block_sums(turns_[slot.index]);
         const Vec<R> score = packing_.block_sums(scores_[slot.index]);
-        for (int i = 0; i < Lines; ++i) out[i] += score * twist[i];
+        for (int i = 0; i < Lines; ++i) out[i] += score * eigvec_grad[i];
       }
       for (int i = 0; i < Lines; ++i) out[i] += along * vector[i];
     };
@@ -118,7 +118,7 @@ class Expander {
   std::optional<Tile<R>> x_;
   Scores<R> g_;
   std::vector<Vec<R>> vector_, offset_, mean_, twist_;
-  Vec<R> turns_[kTileSlots], scores_[kTileSlots];  // the terms of xc . twist and of xc . v
+  Vec<R> turns_[kTileSlots], scores_[kTileSlots];  // the terms of xc . eigvec_grad and of xc . v
 };
 
 }  // namespace
@@ -134,8 +134,8 @@ void project(Launch launch, Windows x, Tensor y, Tensor mean, Tensor components,
 }
 
 void expand(Launch launch, Windows out, Tensor g, Tensor components, int j, Tensor offset,
-            Windows x, Tensor mean, Tensor twist) {
-  const Expansion job{out, x, g, {components, j}, offset, mean, twist};
+            Windows x, Tensor mean, Tensor eigvec_grad) {
+  const Expansion job{out, x, g, {components, j}, offset, mean, eigvec_grad};
   const DType dtype = x ? x.dtype : out.dtype;
   const DType real = dtype == DType::kFloat64 ? dtype : DType::kFloat32;
   if (out.dtype != (out.tiles ? dtype : real)) {

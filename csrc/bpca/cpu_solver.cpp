@@ -38,7 +38,7 @@ class QrSolver {
       reflect(k);
       diagonal_[k] = matrix_[k * (Order + 1)];
     }
-    for (int last = size_ - 1, steps = 0; last > 0 && steps < kMostSweeps * size_;) {
+    for (int last = size_ - 1, steps = 0; last > 0 && steps < kMaxSweeps * size_;) {
       int first = last;
       while (first > 0 && !(fabs(beside_[first - 1]) <= kNegligible)) --first;
       if (first == last) {

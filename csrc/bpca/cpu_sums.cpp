@@ -80,7 +80,7 @@ class MomentSummer {
   // A run is summed again, which is rare, if its squares leave float32's range, or if the shift is
   // so far from the mean that the scatter would lose its digits.
   void add_run(Run run, double* row) {
-    constexpr double kMostCancellation = 8;
+    constexpr double kMaxCancellation = 8;
     choose_shift(run);
     sum(run, 1);
     const R size = squares_ == 0 && varies_ ? std::numeric_limits<R>::min() : std::sqrt(squares_);
@@ -89,7 +89,7 @@ class MomentSummer {
       for (Vec<R>& each : shift_) each *= scale;
       sum(run, scale);
     }
-    if (squares_ > kMostCancellation * scatter_) {
+    if (squares_ > kMaxCancellation * scatter_) {
       for_each_tap([&](int i, int line, int tap) {
         shift_[line] +=
             packing_.tap_of_lane == tap ? static_cast<R>(means_[i].from_shift) : Vec<R>{};

@@ -20,7 +20,7 @@ R Tile<R>::Axis::share(int64_t window, int64_t tap) const {
 }
 
 template <class R>
-Tile<R>::Tile(const Windows& x, const Packing<R>& packing, int most_slots)
+Tile<R>::Tile(const Windows& x, const Packing<R>& packing, int max_slots)
     : packing_(packing), averages_(x.averages), data_(x.data), sample_stride_(x.stride[0]) {
   last_roomy_ = (x.size[0] - 1) * sample_stride_ + 1 - kLanes<R>;
   for (int index = 0; index < 4; ++index) {
@@ -39,22 +39,22 @@ Tile<R>::Tile(const Windows& x, const Packing<R>& packing, int most_slots)
     cuts_.push_back(cut_at(column, !x.tiles));
     has_ragged_cuts_ |= cuts_.back().is_ragged;
   }
-  choose_box(most_slots);
+  choose_box(max_slots);
   list_places();
   add_table(true);
 }
 
 // Takes in whole axes while they fit and their windows are inside, then shares out the next.
 template <class R>
-void Tile<R>::choose_box(int most_slots) {
+void Tile<R>::choose_box(int max_slots) {
   unit_blocks_ = packing_.blocks;
-  while (level_ > 0 && unit_slots_ * counts_[level_] <= most_slots) {
+  while (level_ > 0 && unit_slots_ * counts_[level_] <= max_slots) {
     const bool is_row = level_ == kColumns;
     if (!is_row && !(outer_[level_].holds(0) && outer_[level_].holds(counts_[level_] - 1))) break;
     unit_blocks_ = is_row ? inner_.count : unit_blocks_ * counts_[level_];
     unit_slots_ *= counts_[level_--];
   }
-  units_ = ceil_div(counts_[level_], ceil_div(counts_[level_], most_slots / unit_slots_));
+  units_ = ceil_div(counts_[level_], ceil_div(counts_[level_], max_slots / unit_slots_));
   tiles_per_sample = ceil_div(counts_[level_], units_);
   for (int axis = 0; axis < level_; ++axis) tiles_per_sample *= counts_[axis];
 }

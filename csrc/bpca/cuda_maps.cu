@@ -36,18 +36,18 @@ __global__ void __launch_bounds__(kThreads)
   if constexpr (Twisted) strip.read(x, sample, position);
   const auto weights = g.template read_scores<S::kBlocks>(sample, position);
   const Row<S::kTaps> vector(vectors, sample), offset(offsets, sample);
-  [[maybe_unused]] const Row<S::kTaps> mean(means, sample), twist(twists, sample);
+  [[maybe_unused]] const Row<S::kTaps> mean(means, sample), eigvec_grad(twists, sample);
   float along[S::kBlocks], score[S::kBlocks] = {};
 #pragma unroll
   for (int v = 0; v < S::kBlocks; ++v) {
     along[v] = device::widen(weights.at[v]);
     if constexpr (Twisted) {
-      along[v] += strip.dot(v, mean.at, twist.at);
+      along[v] += strip.dot(v, mean.at, eigvec_grad.at);
       score[v] = strip.dot(v, mean.at, vector.at);
     }
   }
   S::write(out, sample, position, [&](int v, int tap) {
-    const float rest = Twisted ? score[v] * twist.at[tap] + offset.at[tap] : offset.at[tap];
+    const float rest = Twisted ? score[v] * eigvec_grad.at[tap] + offset.at[tap] : offset.at[tap];
     return along[v] * vector.at[tap] + rest;
   });
 }
@@ -73,8 +73,8 @@ void project(Launch launch, Windows x, Tensor y, Tensor mean, Tensor components,
 }
 
 void expand(Launch launch, Windows out, Tensor g, Tensor components, int j, Tensor offset,
-            Windows x, Tensor mean, Tensor twist) {
-  const Coefficients vectors(components, j), offsets(offset), means(mean), twists(twist);
+            Windows x, Tensor mean, Tensor eigvec_grad) {
+  const Coefficients vectors(components, j), offsets(offset), means(mean), twists(eigvec_grad);
   dispatch_strip(
       out, x,
       [&]<class S>() {

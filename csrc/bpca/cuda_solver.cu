@@ -5,8 +5,8 @@
 namespace hpkern::bpca {
 namespace {
 
-constexpr int kMostThreads = 512;
-static_assert(kMostThreads <= kLargestTeam);
+constexpr int kMaxThreads = 512;
+static_assert(kMaxThreads <= kLargestTeam);
 
 struct ThreadBlock {
   __device__ static int size() { return blockDim.x; }
@@ -22,7 +22,7 @@ struct ThreadBlock {
 };
 
 template <class R, class Step>
-__global__ void __launch_bounds__(kMostThreads) group_kernel(const __grid_constant__ Step step) {
+__global__ void __launch_bounds__(kMaxThreads) group_kernel(const __grid_constant__ Step step) {
   __shared__ Workspace work;
   step.template run<R>(ThreadBlock{}, work, blockIdx.x);
 }
@@ -32,7 +32,7 @@ __global__ void __launch_bounds__(kMostThreads) group_kernel(const __grid_consta
 template <class R, class Step>
 void for_each_group(const Launch& launch, const Step& step, int64_t groups, int64_t rows) {
   // More threads help to merge many rows, but slow the barriers of the solve.
-  const int threads = rows > 16 ? kMostThreads : 64;
+  const int threads = rows > 16 ? kMaxThreads : 64;
   device::launch_kernel(group_kernel<R, Step>, groups, threads, launch, step);
 }
 

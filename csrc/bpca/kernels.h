@@ -2,12 +2,12 @@
 //
 //   x, out      (N, A0, A1, A2, A3, kd, kh, kw)  blocks of K = kd kh kw values; any strides
 //   y, g        (N, A0, A1, A2, A3)              one score per block, of x's type; any strides
-//   mean, offset, twist  (G, K)                  float32, or float64 if x is; G is N or 1
+//   mean, offset, eigvec_grad  (G, K)                  float32, or float64 if x is; G is N or 1
 //   components  (G, r, K)                        likewise; v is its component `j`
 //   sums        (N, chunks, entries)             float64 partial sums, one row per chunk of blocks
 //   spectrum    (G, 1 + K, K)                    float64: falling eigenvalues, then their vectors
 //
-// `solve` and `adjoint` get `sums` as (G, rows, entries) and add the rows in a fixed order.
+// `solve` and `solve_backward` get `sums` as (G, rows, entries) and add the rows in a fixed order.
 // An absent mean or offset is zero; xc is a block less the mean.
 #pragma once
 
@@ -40,9 +40,9 @@ void project(Launch, Windows x, Tensor y, Tensor mean, Tensor components, int j)
 void correlate(Launch, Windows x, Tensor g, Tensor sums, Tensor y, Tensor mean, Tensor components,
                int j);
 
-// out = g v + offset. Given x, it adds (xc . twist) v + (xc . v) twist.
+// out = g v + offset. Given x, it adds (xc . eigvec_grad) v + (xc . v) eigvec_grad.
 void expand(Launch, Windows out, Tensor g, Tensor components, int j, Tensor offset, Windows x,
-            Tensor mean, Tensor twist);
+            Tensor mean, Tensor eigvec_grad);
 
 // From moments to each group's basis.
 void solve(Launch, Tensor sums, Tensor mean, Tensor components, Tensor spectrum);
@@ -52,8 +52,8 @@ void update(Launch, Tensor moments, Tensor mean, Tensor components, Tensor covar
             double momentum);
 
 // From `correlate`'s sums over `count` blocks, and any (G, K) gradients of the basis itself, to the
-// twist and offset with which `expand` gives the input's gradient.
-void adjoint(Launch, Tensor sums, Tensor spectrum, int j, int64_t count, Tensor grad_mean,
-             Tensor grad_vector, Tensor twist, Tensor offset);
+// eigvec_grad and offset with which `expand` gives the input's gradient.
+void solve_backward(Launch, Tensor sums, Tensor spectrum, int j, int64_t count, Tensor grad_mean,
+                    Tensor grad_vector, Tensor eigvec_grad, Tensor offset);
 
 }  // namespace hpkern::bpca

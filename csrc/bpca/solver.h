@@ -16,7 +16,7 @@ inline constexpr int kSolverTaps = 32;  // the workspace must fit in shared memo
 inline constexpr int kSolverTaps = 64;
 #endif
 inline constexpr int kLargestTeam = 1024;
-inline constexpr int kMostSweeps = 30;
+inline constexpr int kMaxSweeps = 30;
 inline constexpr double kSettled =
     1e-10;  // convergence is quadratic: one sweep takes this to rounding
 
@@ -81,7 +81,7 @@ HPKERN_INLINE void diagonalise(Team team, Workspace& work, int /*taps*/, int bit
   };
 
   team.each(pairs, [&](int pair) { work.unsettled_sweep[pair] = -1; });
-  for (int sweep = 0; sweep < kMostSweeps; ++sweep) {
+  for (int sweep = 0; sweep < kMaxSweeps; ++sweep) {
     for (int mask = 1; mask < order; ++mask) {
       const int below = (mask & -mask) - 1;
       const auto first_of = [=](int pair) { return (pair & below) | (pair & ~below) << 1; };
@@ -120,12 +120,12 @@ HPKERN_INLINE void diagonalise(Team team, Workspace& work, int /*taps*/, int bit
 }
 
 HPKERN_INLINE double sign_of(const double* vector, int taps) {
-  double lean = 0, first_large = 0;
+  double weighted_sum = 0, first_large = 0;
   for (int i = taps - 1; i >= 0; --i) {
-    lean += vector[i] / (i + 1);
+    weighted_sum += vector[i] / (i + 1);
     if (fabs(vector[i]) > 1e-3) first_large = vector[i];
   }
-  return (fabs(lean) > 1e-6 ? lean : first_large) < 0 ? -1 : 1;
+  return (fabs(weighted_sum) > 1e-6 ? weighted_sum : first_large) < 0 ? -1 : 1;
 }
 
 // Writes the first `rank` components and, unless it is null, the whole spectrum.
@@ -220,13 +220,13 @@ struct Adjoint {
   int component;
   int64_t count;
   Coefficients grad_mean, grad_vector;
-  Tensor twist, offset;
+  Tensor eigvec_grad, offset;
 
   template <class R, class Team>
   HPKERN_INLINE void run(Team team, Workspace& work, int64_t group) const {
     constexpr double kNoise = sizeof(R) == 8 ? 1e-6 : 1e-4;  // gaps below this are damped
     constexpr double kLargest = sizeof(R) == 8 ? DBL_MAX : FLT_MAX;
-    const int taps = static_cast<int>(twist.size[1]);
+    const int taps = static_cast<int>(eigvec_grad.size[1]);
     const double* const values = work.matrix;
     const double* const vectors = work.vectors;
     team.each((1 + taps) * taps, [&](int item) {
@@ -235,13 +235,13 @@ struct Adjoint {
     });
     merge(team, work, sums, group);
     team.each(taps, [&](int i) {
-      double pull = 0;
+      double grad = 0;
       for (int tap = 0; tap < taps; ++tap) {
-        pull += vectors[i * taps + tap] * (work.total[tap] + grad_vector.at<R>(group, tap));
+        grad += vectors[i * taps + tap] * (work.total[tap] + grad_vector.at<R>(group, tap));
       }
       const double top = values[0] != 0 ? values[0] : 1,
                    gap = (values[component] - values[i]) / top;
-      work.weight[i] = pull * gap / (gap * gap + kNoise * kNoise) / top;
+      work.weight[i] = grad * gap / (gap * gap + kNoise * kNoise) / top;
     });
     team.each(taps, [&](int tap) {
       double turn = 0;
@@ -249,7 +249,7 @@ struct Adjoint {
       const double shift =
           grad_mean.at<R>(group, tap) - work.total[2 * taps] * vectors[component * taps + tap];
       turn /= count;  // it goes as 1 / x, so it can overflow where the gradient does not
-      twist.as<R>()[group * taps + tap] =
+      eigvec_grad.as<R>()[group * taps + tap] =
           static_cast<R>(fabs(turn) > kLargest ? copysign(kLargest, turn) : turn);
       offset.as<R>()[group * taps + tap] = static_cast<R>(shift / count);
     });
@@ -280,10 +280,10 @@ void update(Launch launch, Tensor moments, Tensor mean, Tensor components, Tenso
                          1);
 }
 
-void adjoint(Launch launch, Tensor sums, Tensor spectrum, int j, int64_t count, Tensor grad_mean,
-             Tensor grad_vector, Tensor twist, Tensor offset) {
-  run_step(launch, Adjoint{sums, spectrum, j, count, grad_mean, grad_vector, twist, offset}, twist,
-           sums.size[1]);
+void solve_backward(Launch launch, Tensor sums, Tensor spectrum, int j, int64_t count,
+                    Tensor grad_mean, Tensor grad_vector, Tensor eigvec_grad, Tensor offset) {
+  run_step(launch, Adjoint{sums, spectrum, j, count, grad_mean, grad_vector, eigvec_grad, offset},
+           eigvec_grad, sums.size[1]);
 }
 
 }  // namespace hpkern::bpca

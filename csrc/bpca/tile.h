@@ -55,7 +55,7 @@ struct Slot {
 template <class R>
 class Tile {
  public:
-  Tile(const Windows& x, const Packing<R>& packing, int most_slots);
+  Tile(const Windows& x, const Packing<R>& packing, int max_slots);
 
   void start(Run run);
   bool next();  // moves to the run's next tile, if there is one
@@ -158,7 +158,7 @@ class Tile {
 
   Cut<R> cut_at(int64_t column, bool adds) const;
   int kind_of(int64_t column) const;
-  void choose_box(int most_slots);
+  void choose_box(int max_slots);
   void list_places();
   int add_table(bool is_inside);
   int64_t origin() const;

@@ -138,7 +138,7 @@ template <class T>
 __global__ void __launch_bounds__(kThreads)
     wide_expand(Strips strips, Sweep sweep, Tensor out_shape, Volume<T> out, Volume<T> g,
                 Coefficients vector, Coefficients offset, Tensor x_shape, Volume<T> x,
-                Coefficients mean, Coefficients twist) {
+                Coefficients mean, Coefficients eigvec_grad) {
   using R = Real<T>;
   if (sweep.strip() >= strips.count) return;
   const unsigned sample = sweep.sample();
@@ -148,13 +148,13 @@ __global__ void __launch_bounds__(kThreads)
     const T* const block = x.at(sample, position);
     for_each_tap(x_shape, [&](int tap, int d, int h, int w) {
       const R centred = device::widen(value_at(block, x_shape, d, h, w)) - mean.at<R>(sample, tap);
-      along += centred * twist.at<R>(sample, tap);
+      along += centred * eigvec_grad.at<R>(sample, tap);
       score += centred * vector.at<R>(sample, tap);
     });
   }
   T* const block = out.at(sample, position);
   for_each_tap(out_shape, [&](int tap, int d, int h, int w) {
-    const R rest = score * twist.at<R>(sample, tap) + offset.at<R>(sample, tap);
+    const R rest = score * eigvec_grad.at<R>(sample, tap) + offset.at<R>(sample, tap);
     value_at(block, out_shape, d, h, w) =
         device::narrow<T>(along * vector.at<R>(sample, tap) + rest);
   });

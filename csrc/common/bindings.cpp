@@ -39,7 +39,7 @@ void advise_huge_pages([[maybe_unused]] uintptr_t address, [[maybe_unused]] uint
 
 void bind(pybind11::module_& module) {
   dlpack::connect_to_torch();
-  module.def("obstacle", &obstacle);
+  module.def("unavailable_reason", &unavailable_reason);
   module.def("instruction_sets", &instruction_sets);
   module.def("advise_huge_pages", &advise_huge_pages);
 

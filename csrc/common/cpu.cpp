@@ -1,3 +1,3 @@
 #include "common/tensor.h"
 
-const char* hpkern::obstacle() { return ""; }
+const char* hpkern::unavailable_reason() { return ""; }

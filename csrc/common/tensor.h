@@ -77,6 +77,6 @@ void dispatch_real(DType dtype, Body body) {
 HPKERN_INLINE constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
 // Why this extension's kernels cannot run here, or "".
-const char* obstacle();
+const char* unavailable_reason();
 
 }  // namespace hpkern

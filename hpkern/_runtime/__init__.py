@@ -1,1 +1,1 @@
-"""Loading extensions, choosing a back end, and passing tensors to kernels."""
+"""What every operation shares: registering operators, choosing a back end, loading its kernels."""

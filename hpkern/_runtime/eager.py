@@ -1,10 +1,46 @@
 """CPU kernels that are no operators: they stand in for a few steps of PyTorch, where they can."""
 
+import functools
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from hpkern._runtime import backends
-from hpkern._runtime.library import is_plain, is_traced
+from hpkern._runtime import backends, torch_compat
+from hpkern._runtime.operators import operator
+from hpkern._runtime.torch_compat import is_plain
+
+
+def is_traced() -> bool:
+    return (
+        torch_compat.is_tracing()
+        or torch_compat.in_dispatch_mode()
+        or torch_compat.in_function_transform()
+    )
+
+
+def kernels(backend: str, operation: str) -> Any:
+    return backends.Kernels[Any](operation, (backend,)).primitives(backend)
+
+
+def define_operator(
+    name: str,
+    implementation: Any,
+    fake: Any,
+    backward: Any = None,
+    setup_context: Any = None,
+    check: Any = lambda *_: None,
+) -> Any:
+    @functools.wraps(implementation)
+    def checked(*arguments: Any) -> Any:
+        check(*arguments)
+        return implementation(*arguments)
+
+    defined = operator(name)(checked)
+    defined.register_fake(fake)
+    if backward is not None:
+        defined.register_autograd(backward, setup_context)
+    return defined
 
 
 def may_run_natively(x: Tensor) -> bool:
@@ -16,6 +52,6 @@ def may_run_natively(x: Tensor) -> bool:
     return (
         is_plain(x)
         and not (x.requires_grad and torch.is_grad_enabled())
-        and backends.requested(x.device) in ("auto", "cpu")
+        and backends.requested() in ("auto", "cpu")
         and x.numel() > 0
     )

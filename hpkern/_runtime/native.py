@@ -1,7 +1,9 @@
 """Loading the extensions and calling into them."""
 
+import contextlib
 import functools
 import importlib
+import inspect
 import os
 from collections.abc import Callable
 from types import ModuleType
@@ -10,6 +12,7 @@ from typing import Any
 import torch  # before any extension, which then shares its OpenMP runtime
 from torch import Tensor
 
+from hpkern._runtime import torch_compat
 from hpkern._runtime.devices import multiprocessors
 
 
@@ -33,35 +36,45 @@ def extension(backend: str) -> ModuleType:
     return importlib.import_module(f"hpkern.{name}")
 
 
-def obstacle(backend: str) -> str | None:
+def unavailable_reason(backend: str, device: torch.device | None) -> str | None:
+    """Why an extension's kernels cannot run on a device, or None if they can."""
     try:
-        return extension(backend).obstacle() or None
+        module = extension(backend)
     except ModuleNotFoundError:
         needs = " with nvcc on the PATH" if backend == "cuda" else ""
         return f"its extension was not built; install hpkern again{needs}"
+    except ImportError as error:
+        return f"its extension cannot be loaded: {error}"
+    # A machine's GPUs may differ, and the extension asks about the current one.
+    is_gpu = device is not None and device.type == "cuda"
+    with torch.cuda.device(device) if is_gpu else contextlib.nullcontext():
+        return module.unavailable_reason() or None
 
 
-class Kernels:
-    """An operation's native functions, taking tensors.
-
-    The first argument sets the device. Only the CPU's take a tuple there.
-    """
+class Primitives:
+    """The functions that csrc/<operation>/bindings.cpp exports, as methods that take tensors."""
 
     def __init__(self, backend: str, operation: str) -> None:
-        self._functions = getattr(extension(backend), operation)
-
-    def __getattr__(self, name: str) -> Callable[..., Any]:
-        function = functools.partial(_call, getattr(self._functions, name))
-        setattr(self, name, function)
-        return function
+        launch = _launch_on_gpu if backend == "cuda" else _launch_on_cpu
+        for name, function in vars(getattr(extension(backend), operation)).items():
+            if inspect.isbuiltin(function):
+                setattr(self, name, functools.partial(launch, function))
 
 
-def _call(function: Callable[..., Any], first: Tensor | tuple, *others: Any) -> Any:
-    index = -1 if isinstance(first, tuple) else first.get_device()
-    if index < 0:
-        return function((torch.get_num_threads(), 0), first, *others)
-    launch = (multiprocessors(index), torch._C._cuda_getCurrentRawStream(index))  # as Inductor does
-    if index == torch._C._cuda_getDevice():
+# Every native function first takes a Launch (csrc/common/tensor.h): its workers and its stream.
+
+
+def _launch_on_cpu(function: Callable[..., Any], *arguments: Any) -> Any:
+    return function((torch.get_num_threads(), 0), *arguments)
+
+
+def _launch_on_gpu(function: Callable[..., Any], first: Tensor, *others: Any) -> Any:
+    """Run on the device of the first argument, in that device's current stream."""
+    index = first.get_device()
+    if index < 0:  # The tests' emulator runs the CUDA sources on CPU tensors.
+        return _launch_on_cpu(function, first, *others)
+    launch = multiprocessors(index), torch_compat.current_cuda_stream(index)
+    if index == torch_compat.current_cuda_device():
         return function(launch, first, *others)
     with torch.cuda.device(index):
         return function(launch, first, *others)

@@ -13,6 +13,7 @@ from hpkern.bench.harness import Comparison, Contender, on_each_backend, require
 from hpkern.explain.explainer import Explainer
 from hpkern.functional import cam, cam_overlay
 from hpkern.ops.cam.arguments import color_table, plan_shapes
+from hpkern.ops.cam.primitives import KERNELS
 
 Shape = tuple[int, ...]
 
@@ -92,7 +93,7 @@ def map_comparison(shape: Shape, size: Shape, classes: int, device: str) -> Comp
         lambda: _operands(shape, classes, device),
         check,
         [
-            *on_each_backend("hpkern", fused, device, moved),
+            *on_each_backend(KERNELS, "hpkern", fused, device, moved),
             Contender("plain PyTorch", lambda a, w: plain_cam(a, w, size)),
             Contender(
                 "matmul-resize PyTorch",
@@ -126,8 +127,10 @@ def overlay_comparison(shape: Shape, size: Shape, classes: int, device: str) -> 
         make_inputs,
         check,
         [
-            *on_each_backend("hpkern", cam_overlay, device, moved),
-            *on_each_backend("hpkern, channels-last", cam_overlay, device, moved, interleave),
+            *on_each_backend(KERNELS, "hpkern", cam_overlay, device, moved),
+            *on_each_backend(
+                KERNELS, "hpkern, channels-last", cam_overlay, device, moved, interleave
+            ),
             Contender("plain PyTorch", plain),
             Contender("plain PyTorch, channels-last", plain, prepare=interleave),
         ],
@@ -150,7 +153,7 @@ def explainer_comparison(model: nn.Module, name: str, device: str) -> Comparison
         check,
         [
             Contender("forward pass alone", torch.no_grad()(model.__call__)),
-            *on_each_backend("hpkern", lambda images: explain(images, classes), device),
+            *on_each_backend(KERNELS, "hpkern", lambda images: explain(images, classes), device),
         ],
     )
 

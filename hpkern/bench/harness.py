@@ -8,7 +8,7 @@ An operation's module lists `Comparison`s, which allocate nothing until they are
             make_inputs=lambda: [torch.randn(shape, device=device)],
             check=lambda x: require_close(double(x), 2 * x.double(), 1e-6),
             contenders=[
-                *on_each_backend("double", double, device, bytes_moved=8 * math.prod(shape)),
+                *on_each_backend(KERNELS, "double", double, device, 8 * math.prod(shape)),
                 Contender("torch.mul", lambda x: 2 * x),
             ],
         )
@@ -113,6 +113,7 @@ class Measurement:
 
 
 def on_each_backend(
+    kernels: backends.Kernels[Any],
     name: str,
     function: Callable[..., object],
     device: str | torch.device,
@@ -122,7 +123,7 @@ def on_each_backend(
     """One contender for each back end that can run on the device, the default first."""
     return [
         Contender(f"{name} ({backend})", function, bytes_moved, prepare, backend)
-        for backend in backends.available(torch.device(device))
+        for backend in kernels.available(torch.device(device))
     ]
 
 

@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 
 import hpkern
-from hpkern._runtime import native
+from hpkern._runtime import native, torch_compat
 
 _GPU_CYCLES_PER_SECOND = 2e9  # about an H100's; a slower clock only lengthens the head start
 
@@ -31,7 +31,7 @@ def loop_seconds(
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     torch.cuda.synchronize()
     if head_start:
-        torch.cuda._sleep(int(head_start * _GPU_CYCLES_PER_SECOND))
+        torch_compat.keep_gpu_busy(int(head_start * _GPU_CYCLES_PER_SECOND))
     start.record()
     for _ in range(calls):
         call()

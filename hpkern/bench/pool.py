@@ -13,6 +13,7 @@ from torch import Tensor, nn
 import hpkern
 from hpkern.bench import meters, pool_passes
 from hpkern.bench.harness import Comparison, Contender, on_each_backend, require_close
+from hpkern.ops.bpca.primitives import KERNELS
 
 DTYPES = {name: getattr(torch, name) for name in ("float32", "float64", "float16", "bfloat16")}
 LAYOUTS = ("contiguous", "channels-last")
@@ -144,7 +145,7 @@ def _pooling(
         return Contender(label, timed(problem.peer(kind)), directions * moved, prepare)
 
     ours = one_pass if running else two_passes
-    contenders = on_each_backend(name, timed(layer()), problem.device, ours)
+    contenders = on_each_backend(KERNELS, name, timed(layer()), problem.device, ours)
     if running and training:
         contenders.append(Contender(f"{name}, exact", timed(problem.pool()), two_passes))
     if not training:
@@ -183,7 +184,7 @@ def _unpooling(problem: Problem, reference: bool, backward: bool) -> Comparison:
         return [y.requires_grad_(backward), indices, inputs[-1]]
 
     moved = x_bytes + y_bytes + backward * (x_bytes + 2 * y_bytes)
-    contenders = on_each_backend(name, ours, problem.device, moved)
+    contenders = on_each_backend(KERNELS, name, ours, problem.device, moved)
     if "dilation" not in problem.options:  # MaxUnpool has none
         moved = (1 + backward) * (x_bytes + (y_bytes + 8 * math.prod(pooled)) // rank)
         contenders.append(Contender(f"MaxUnpool{problem.dims}d", theirs, moved, with_indices))

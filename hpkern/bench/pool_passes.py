@@ -6,9 +6,10 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from hpkern._runtime import backends
 from hpkern.bench.harness import Contender
-from hpkern.ops.bpca import algebra, blocks, operators
+from hpkern.ops.bpca import algebra, operators
+from hpkern.ops.bpca.layout import layout_of
+from hpkern.ops.bpca.primitives import KERNELS
 
 # How many tensors of the input's size, and of the output's, each one reads or writes.
 _TRAFFIC = {
@@ -16,7 +17,7 @@ _TRAFFIC = {
     "solve": (0, 0),
     "project": (1, 1),
     "correlate": (1, 1),
-    "adjoint": (0, 0),
+    "solve_backward": (0, 0),
     "expand": (2, 1),
     "moments, projecting": (1, 1),
     "expand, without x": (1, 1),
@@ -33,7 +34,7 @@ def contenders(kernel: Sequence[int], device: str, x_bytes: int, y_bytes: int) -
             functools.partial(_prepare, name, kernel, backend),
             backend,
         )
-        for backend in backends.available(torch.device(device))
+        for backend in KERNELS.available(torch.device(device))
         for name, (inputs, outputs) in _TRAFFIC.items()
     ]
 
@@ -41,26 +42,36 @@ def contenders(kernel: Sequence[int], device: str, x_bytes: int, y_bytes: int) -
 def _prepare(
     name: str, kernel: Sequence[int], backend: str, x: Tensor, grad: Tensor
 ) -> list[Callable[[], None]]:
-    x, cut = x.detach(), blocks.blocking_of(x, kernel, 1)
+    x, layout = x.detach(), layout_of(x, kernel, 1)
     y, mean, components, spectrum = operators.pool(x, kernel, False, 1, True, backend)
-    moments = cut.empty_sums(x, algebra.moment_entries(cut.taps), backend)
-    sums = cut.empty_sums(x, 2 * cut.taps + 1, backend)
-    y, g = cut.scores(y, 0), cut.scores(grad, 0)
-    x, out = cut.blocks(x, backend), cut.blocks(cut.empty_volume(x), backend)
-    twist, offset, count = torch.empty_like(mean), torch.empty_like(mean), cut.per_sample
+    moments = layout.empty_sums(x, algebra.moment_entries(layout.taps), backend)
+    sums = layout.empty_sums(x, 2 * layout.taps + 1, backend)
+    y, g = layout.scores(y, 0), layout.scores(grad, 0)
+    x, out = layout.blocks(x, backend), layout.blocks(layout.empty_volume(x), backend)
+    eigvec_grad, offset, count = (
+        torch.empty_like(mean),
+        torch.empty_like(mean),
+        layout.blocks_per_sample,
+    )
 
-    kernels = backends.kernels(backend, "bpca")
-    solver, call = operators.solver_for(backend, cut.taps), functools.partial
+    kernels = KERNELS.primitives(backend)
+    solver, call = operators.solver_for(backend, layout.taps), functools.partial
     calls = {
         "moments": call(kernels.moments, x, moments, False, None, None, None, 0),
         "solve": call(solver.solve, moments, mean, components, spectrum),
         "project": call(kernels.project, x, y, mean, components, 0),
         "correlate": call(kernels.correlate, x, g, sums, None, mean, None, 0),
-        "adjoint": call(solver.adjoint, sums, spectrum, 0, count, None, None, twist, offset),
-        "expand": call(kernels.expand, out, g, components, 0, offset, x, mean, twist),
+        "solve_backward": call(
+            solver.solve_backward, sums, spectrum, 0, count, None, None, eigvec_grad, offset
+        ),
+        "expand": call(kernels.expand, out, g, components, 0, offset, x, mean, eigvec_grad),
         "moments, projecting": call(kernels.moments, x, moments, False, y, mean, components, 0),
         "expand, without x": call(kernels.expand, out, g, components, 0, None, None, None, None),
     }
-    for earlier in ("moments", "correlate", "adjoint"):  # so that every argument holds real values
+    for earlier in (
+        "moments",
+        "correlate",
+        "solve_backward",
+    ):  # so that every argument holds real values
         calls[earlier]()
     return [calls[name]]

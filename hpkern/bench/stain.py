@@ -11,6 +11,7 @@ from hpkern._runtime.backends import use_backend
 from hpkern.bench.harness import Comparison, Contender, on_each_backend, require_close
 from hpkern.ops.color import reference
 from hpkern.ops.color.function import hed_jitter, hsv_jitter
+from hpkern.ops.color.primitives import KERNELS
 from hpkern.stain.groups import augmentation
 from hpkern.stain.jitter import HEDJitter
 
@@ -114,7 +115,7 @@ def _of_function(
         lambda: _inputs(shape, layout, device, dtype),
         check,
         [
-            *on_each_backend("hpkern", kernel, device, bytes_per_pixel * _pixels(shape)),
+            *on_each_backend(KERNELS, "hpkern", kernel, device, bytes_per_pixel * _pixels(shape)),
             copy,
             Contender("plain PyTorch", plain),
             *peers,
@@ -133,7 +134,9 @@ def _of_transform(
             require_close(result, transform(images[:2]), 1)
 
     contenders = (
-        on_each_backend("hpkern", transform, device) if shape[0] > 1 or device != "cpu" else []
+        on_each_backend(KERNELS, "hpkern", transform, device)
+        if shape[0] > 1 or device != "cpu"
+        else []
     )
     if device == "cpu":
         contenders.append(

@@ -10,6 +10,7 @@ from torch import Tensor
 from hpkern import functional as HF
 from hpkern.check.case import Case
 from hpkern.nn.pooling import BPCAPool3d
+from hpkern.ops.bpca.primitives import KERNELS
 
 # Of outputs and gradients. A half type may be one unit in the last place off, at each rounding.
 TOLERANCES = {
@@ -54,8 +55,10 @@ def _case(
     def make_inputs() -> list[Tensor]:
         return [smooth(*shape, dtype=dtype, channels_last=channels_last)]
 
-    details = [name, str(dtype).removeprefix("torch."), *["channels-last"] * channels_last]
-    return Case(f"bpca/{' '.join(details)}", make_inputs, function, *TOLERANCES[dtype], tuned)
+    name = f"bpca/{name} {str(dtype).removeprefix('torch.')}"
+    if channels_last:
+        name += " channels-last"
+    return Case(name, make_inputs, function, *TOLERANCES[dtype], tuned, kernels=KERNELS)
 
 
 _ROUND, _ODD = (2, 8, 6, 8, 24), (2, 3, 7, 9, 11)

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from hpkern.check.case import Case
 from hpkern.ops.cam.function import cam, cam_overlay
+from hpkern.ops.cam.primitives import KERNELS
 
 _TOLERANCE = 1e-5
 _raw = partial(cam, relu=False, normalize=False)
@@ -54,76 +55,80 @@ def _interleaved_overlay(images: Tensor, features: Tensor, weights: Tensor) -> T
 
 _SMALL = _operands((2, 12, 3, 4), (2, 12))
 
+_case = partial(Case, kernels=KERNELS)
+
 CASES: list[Case] = [
-    Case(
+    _case(
         "cam/2D",
         _operands((2, 96, 7, 7), (2, 1, 96)),
         partial(cam, size=(48, 64)),
         _TOLERANCE,
         tuned=True,
     ),
-    Case(
+    _case(
         "cam/2D channels-last bfloat16, five classes",
         _operands((1, 5, 4, 72), (5, 72), torch.bfloat16, torch.float32),
         _channels_last,
         _TOLERANCE,
         tuned=True,
     ),
-    Case(
+    _case(
         "cam/ViT tokens float16",
         _operands((2, 13, 50), (2, 2, 50), torch.float16),
         _tokens,
         _TOLERANCE,
     ),
-    Case(
+    _case(
         "cam/3D",
         _operands((1, 19, 5, 6, 7), (2, 19)),
         partial(cam, size=(11, 18, 16)),
         _TOLERANCE,
         tuned=True,
     ),
-    Case(
+    _case(
         "cam/shrinking, signed, float64",
         _operands((1, 9, 37, 41), (1, 9), torch.float64),
         partial(cam, size=(13, 9), relu=False),
         1e-12,
     ),
-    Case("cam/same size", _operands((1, 5, 9, 10, 13), (2, 5)), cam, _TOLERANCE),
-    Case(
+    _case("cam/same size", _operands((1, 5, 9, 10, 13), (2, 5)), cam, _TOLERANCE),
+    _case(
         "cam/not normalised, flagged",
         _SMALL,
         partial(cam, size=(3, 21), normalize=False, return_blank=True),
         _TOLERANCE,
     ),
-    Case(
+    _case(
         "cam/per-element channels-last",
         _operands((2, 3, 5, 36), (2, 2, 3, 5, 36)),
         _per_element_channels_last,
         _TOLERANCE,
     ),
-    Case("cam/raw sum", _operands((2, 21, 5, 7), (3, 21), grad=True), _raw, _TOLERANCE, _TOLERANCE),
-    Case(
+    _case(
+        "cam/raw sum", _operands((2, 21, 5, 7), (3, 21), grad=True), _raw, _TOLERANCE, _TOLERANCE
+    ),
+    _case(
         "cam/raw sum per element 3D",
         _operands((2, 10, 2, 3, 4), (2, 2, 10, 2, 3, 4), grad=True),
         _raw,
         _TOLERANCE,
         _TOLERANCE,
     ),
-    Case("cam/overlay", _with_images((2, 3, 20, 32), _SMALL), _overlay, 1, tuned=True),
-    Case(
+    _case("cam/overlay", _with_images((2, 3, 20, 32), _SMALL), _overlay, 1, tuned=True),
+    _case(
         "cam/overlay interleaved",
         _with_images((2, 20, 32, 3), _SMALL),
         _interleaved_overlay,
         1,
         tuned=True,
     ),
-    Case(
+    _case(
         "cam/overlay of RGBA, odd width",
         _with_images((2, 9, 23, 4), _SMALL),
         _interleaved_overlay,
         1,
     ),
-    Case(
+    _case(
         "cam/overlay of a grey volume",
         _with_images((1, 1, 7, 10, 13), _operands((1, 8, 2, 3, 4), (2, 8))),
         _overlay,

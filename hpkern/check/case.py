@@ -2,12 +2,32 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from hpkern._runtime.backends import use_backend
+from hpkern._runtime.backends import Kernels, use_backend
+
+
+class Measured(NamedTuple):
+    """One kind of error, beside the most that is allowed."""
+
+    error: float
+    allowed: float
+
+
+class Errors(NamedTuple):
+    """The worst of a case's outputs and of its gradients, by `error` and `elementwise_error`."""
+
+    output: Measured
+    output_element: Measured
+    gradient: Measured
+    gradient_element: Measured
+
+    @property
+    def passes(self) -> bool:
+        return all(each.error <= each.allowed for each in self)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,6 +41,8 @@ class Case:
         tolerance: Allowed `error` of each output.
         gradient_tolerance: Allowed `error` of each gradient.
         tuned: Whether it takes only paths that were tuned, which must not spill registers.
+        kernels: Those that the call runs. The case is tried on each of their back ends.
+        elementwise_factor: How many times a tolerance one element's `elementwise_error` may be.
     """
 
     name: str
@@ -29,6 +51,9 @@ class Case:
     tolerance: float
     gradient_tolerance: float = 0.0
     tuned: bool = False
+    _: dataclasses.KW_ONLY
+    kernels: Kernels[Any]
+    elementwise_factor: float = 4.0
 
     def inputs(self, device: str, exact: bool = False) -> list[Tensor]:
         with torch.random.fork_rng(devices=[]):
@@ -53,31 +78,53 @@ class Case:
         roots = [each for each in outputs if each.requires_grad]
         return outputs, list(torch.autograd.grad(roots, leaves, list(map(_upstream, roots))))
 
-    def errors(self, backend: str, device: str) -> tuple[float, float]:
-        """The worst output error and the worst gradient error, against float64."""
+    def errors(self, backend: str, device: str) -> Errors:
+        """Compare a back end with the reference in float64."""
         with use_backend("reference"):
             exact_outputs, exact_gradients = self.evaluate(self.inputs("cpu", exact=True))
         with use_backend(backend):
             outputs, gradients = self.evaluate(self.inputs(device))
-        return _worst(outputs, exact_outputs), _worst(gradients, exact_gradients)
+        return Errors(
+            *self._compare(outputs, exact_outputs, self.tolerance),
+            *self._compare(gradients, exact_gradients, self.gradient_tolerance),
+        )
+
+    def _compare(
+        self, actual: list[Tensor], exact: list[Tensor], tolerance: float
+    ) -> tuple[Measured, Measured]:
+        pairs = list(zip(actual, exact, strict=True))
+        overall = max((error(*pair) for pair in pairs), default=0.0)
+        element = max((elementwise_error(*pair) for pair in pairs), default=0.0)
+        return Measured(overall, tolerance), Measured(element, self.elementwise_factor * tolerance)
 
 
 def error(actual: Tensor, exact: Tensor) -> float:
     """Relative error in the 2-norm for floats; the largest difference for integers. NaN is inf."""
+    return _measure(actual, exact, lambda difference, exact: difference.norm() / exact.norm())
+
+
+def elementwise_error(actual: Tensor, exact: Tensor) -> float:
+    """The same for the worst element, which the 2-norm would dilute.
+
+    Its difference is relative to its own size plus the tensor's root mean square, since an element
+    near zero carries the rounding of the larger terms that made it.
+    """
+
+    def worst(difference: Tensor, exact: Tensor) -> Tensor:
+        return (difference.abs() / (exact.abs() + exact.square().mean().sqrt())).max()
+
+    return _measure(actual, exact, worst)
+
+
+def _measure(actual: Tensor, exact: Tensor, relative: Callable[[Tensor, Tensor], Tensor]) -> float:
     if actual.shape != exact.shape:
         return torch.inf
     exact = exact.detach().double()
     difference = actual.detach().to(exact) - exact
     if not difference.any():
         return 0.0
-    size = (
-        difference.norm() / exact.norm() if actual.is_floating_point() else difference.abs().max()
-    )
+    size = relative(difference, exact) if actual.is_floating_point() else difference.abs().max()
     return size.nan_to_num(torch.inf, torch.inf).item()
-
-
-def _worst(actual: list[Tensor], exact: list[Tensor]) -> float:
-    return max((error(*pair) for pair in zip(actual, exact, strict=True)), default=0.0)
 
 
 def _upstream(output: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from hpkern.check.case import Case
 from hpkern.ops.color.function import hed_jitter, hsv_jitter, log_affine
+from hpkern.ops.color.primitives import KERNELS
 
 _TOLERANCES = {torch.uint8: 1, torch.float32: 2e-6, torch.float16: 5e-4, torch.bfloat16: 4e-3}
 _STANDARDISED: dict[str, Any] = {"mean": (0.7, 0.5, 0.6), "std": (0.2, 0.25, 0.15)}
@@ -44,7 +45,15 @@ def _case(
         return jitter(view(images), *parameters, **options)
 
     tolerance = _TOLERANCES[options.get("dtype", stored)]
-    return Case(f"color/{name}", make_inputs, function, tolerance, max(tolerance, 2e-5), tuned)
+    return Case(
+        f"color/{name}",
+        make_inputs,
+        function,
+        tolerance,
+        max(tolerance, 2e-5),
+        tuned,
+        kernels=KERNELS,
+    )
 
 
 _hed = functools.partial(_case, jitter=hed_jitter)

@@ -1,19 +1,22 @@
 """Running the cases on each back end, and saying how they did."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 import torch
 from rich.console import Console
+from rich.table import Table
 
 from hpkern._runtime import backends, native
+from hpkern._runtime.backends import KERNEL_BACKENDS
 from hpkern.check.case import Case
 from hpkern.check.cases import CASES
 
-KERNEL_BACKENDS = tuple(name for name in backends.BACKENDS if name != "reference")
+_COLUMNS = ("output", "one element", "gradient", "one element")
 
 
 def run(names: Sequence[str] = (), only: str = "") -> None:
-    """Print each case's errors, then a line per back end. Raise if any back end is wrong.
+    """Print each case's errors, then a table of operations and back ends. Raise if any is wrong.
 
     A back end that cannot run here is a failure only if `names` asks for it.
     """
@@ -24,17 +27,23 @@ def run(names: Sequence[str] = (), only: str = "") -> None:
 
     console = Console(markup=False, highlight=False, soft_wrap=True)
     verdicts, failed = [], []
+    matches: dict[str, Counter[str]] = {}  # by back end, then by operation
     for name in names or KERNEL_BACKENDS:
-        if reason := backends.obstacle(name):
+        own = [case for case in cases if name in case.kernels.backends]
+        if reason := backends.unavailable_reason(name):
             verdict, passed = f"cannot run: {reason}", not names
         else:
-            console.print(f"{name}\n     output  (allowed) gradient  (allowed)", style="bold")
-            matches = sum(_matches(case, name, console) for case in cases)
-            verdict = f"{matches} of {len(cases)} cases match the reference on {_hardware(name)}"
-            passed = matches == len(cases)
+            heading = "".join(f"{column:>11} (allowed) " for column in _COLUMNS)
+            console.print(f"{name}\n   {heading}", style="bold")
+            matches[name] = Counter(c.kernels.name for c in own if _matches(c, name, console))
+            count = matches[name].total()
+            verdict = f"{count} of {len(own)} cases match the reference on {_hardware(name)}"
+            passed = count == len(own)
         verdicts.append(f"{name:7} {verdict}")
         if not passed:
             failed.append(f"{name}: {verdict}")
+    console.print()
+    console.print(_table(cases, matches))
     console.print("", *verdicts, sep="\n")
     if failed:
         raise RuntimeError("; ".join(failed))
@@ -42,17 +51,32 @@ def run(names: Sequence[str] = (), only: str = "") -> None:
 
 def _matches(case: Case, backend: str, console: Console) -> bool:
     try:
-        output, gradient = case.errors(backend, backends.device_type(backend))
-    except Exception as error:  # one broken kernel must not hide how the others do
+        errors = case.errors(backend, backends.device_type(backend))
+    except Exception as error:  # One broken kernel must not hide how the others do.
         console.print(f"BAD {case.name}: {type(error).__name__}: {error}", style="red")
         return False
-    matches = output <= case.tolerance and gradient <= case.gradient_tolerance
+    matches = errors.passes
+    figures = "".join(f"{each.error:11.1e} ({each.allowed:7.1e}) " for each in errors)
     console.print(
-        f"{'ok ' if matches else 'BAD'} {output:7.1e}  ({case.tolerance:7.1e})"
-        f"  {gradient:7.1e}  ({case.gradient_tolerance:7.1e})  {case.name}",
-        style=None if matches else "red",
+        f"{'ok ' if matches else 'BAD'}{figures} {case.name}", style=None if matches else "red"
     )
     return matches
+
+
+def _table(cases: Sequence[Case], matches: dict[str, Counter[str]]) -> Table:
+    """Which back ends each operation has, and how many of its cases match on them."""
+    table = Table("operation", *KERNEL_BACKENDS, box=None, pad_edge=False)
+    for kernels, total in Counter(case.kernels for case in cases).items():
+        cells = []
+        for backend in KERNEL_BACKENDS:
+            if backend not in kernels.backends:
+                cells.append("no kernels")
+            elif backend not in matches:
+                cells.append("not run")
+            else:
+                cells.append(f"{matches[backend][kernels.name]} of {total}")
+        table.add_row(kernels.name, *cells)
+    return table
 
 
 def _hardware(backend: str) -> str:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hpkern._runtime import backends
+from hpkern._runtime import eager
 from hpkern._runtime.eager import may_run_natively
 from hpkern._runtime.memory import new_empty
 
@@ -58,7 +58,7 @@ def relevance_index(raw: Tensor, mode: str = "evidence", *, return_sums: bool = 
 def _shares(maps: Tensor, mode: str) -> Tensor:
     if mode == "evidence" and maps.dtype == torch.float32 and may_run_natively(maps):
         shares = new_empty(maps, maps.shape[:2])
-        backends.kernels("cpu", "cam").evidence(maps.contiguous(), shares)
+        eager.kernels("cpu", "cam").evidence(maps.contiguous(), shares)
         return shares
     amounts = _MODES[mode](maps)
     total = amounts.sum(1, keepdim=True)

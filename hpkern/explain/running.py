@@ -1,12 +1,13 @@
 """Running a user's model, and leaving it as it was."""
 
 import contextlib
-import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from hpkern._runtime import torch_compat
 
 
 def unwrap(model: nn.Module) -> nn.Module:
@@ -60,7 +61,7 @@ def borrowed(model: nn.Module) -> Iterator[None]:
         stack.enter_context(torch.enable_grad())
         for store in [each for module in modules for each in (module._parameters, module._buffers)]:
             _lend_copies(store, stack)
-        if "torch._dynamo" in sys.modules:  # else nothing is compiled, and the import is slow
+        if torch_compat.compiler_is_imported():
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         yield
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from hpkern.models import convolutions
 from hpkern.models.warping import integrate, warp_roughly
 from hpkern.nn.pooling import BPCAPool3d, BPCAUnpool3d
-from hpkern.ops.bpca.function import Basis
+from hpkern.ops.bpca.functional import Basis
 
 # How each level is halved, from fine to coarse.
 VARIANTS = {

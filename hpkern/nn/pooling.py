@@ -1,16 +1,25 @@
 """Block PCA pooling and unpooling layers."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
 
-from hpkern.ops.bpca import function, running
-from hpkern.ops.bpca.arguments import Scope, check_options
-from hpkern.ops.bpca.function import Basis
-from hpkern.ops.bpca.window import Size, Window, kernel_of, parse_window
+from hpkern.ops.bpca.checkpointing import empty_history
+from hpkern.ops.bpca.checks import Scope, check_options
+from hpkern.ops.bpca.functional import (
+    Basis,
+    RunningStatistics,
+    bpca_pool2d,
+    bpca_pool3d,
+    bpca_pool_running,
+    bpca_unpool2d,
+    bpca_unpool3d,
+)
+from hpkern.ops.bpca.window import Size, Window, parse_window
+
+_FLOAT_BUFFERS = ("running_mean", "running_components", "running_cov")
 
 
 class _WindowLayer(nn.Module):
@@ -80,12 +89,14 @@ class _BPCAPool(_WindowLayer):
         self.track_running_stats = track_running_stats
         self.momentum = momentum
         self.sync = sync
+        # Without a key of its own, this layer's checkpoint would load into a model that still
+        # max-pools, which would then give nonsense and no error.
+        self.register_buffer("uses_bpca", torch.ones((), dtype=torch.int64))
         if track_running_stats:
-            taps = math.prod(kernel_of(self._window()))
-            for name, rows in (("mean", ()), ("components", (n_components,)), ("cov", (taps,))):
-                self.register_buffer(
-                    f"running_{name}", torch.empty(*rows, taps, dtype=torch.float64)
-                )
+            taps = self._window().taps
+            shapes = (taps,), (n_components, taps), (taps, taps)
+            for name, shape in zip(_FLOAT_BUFFERS, shapes, strict=True):
+                self.register_buffer(name, torch.empty(shape, dtype=torch.float64))
             self.register_buffer("num_batches_tracked", torch.empty((), dtype=torch.int64))
             self.reset_running_stats()
 
@@ -96,22 +107,63 @@ class _BPCAPool(_WindowLayer):
             self.running_components.fill_(len(self.running_mean) ** -0.5)
             self.running_cov.zero_()
             self.num_batches_tracked.zero_()
+            # This is no buffer, since DDP would replace it with the first process's.
+            self._history = empty_history(self.running_components)
 
     def reset_parameters(self) -> None:
         """`reset_running_stats`, under the name that initialisers look for."""
         self.reset_running_stats()
 
-    def forward(self, input: Tensor) -> Any:
+    def forward(self, input: Tensor) -> Tensor | tuple[Tensor, Basis]:
         """The pooled input, and with `return_basis` its `Basis`."""
-        windows = input, self.dims, self._window(), self.ceil_mode
-        if not self.track_running_stats:
-            options = self.scope, self.n_components, self.basis_grad
-            return function.pool(*windows, *options, self.return_basis)
-        statistics = running.Statistics(
-            self.running_mean, self.running_components, self.running_cov, self.num_batches_tracked
+        window = self.kernel_size, self.stride, self.padding, self.dilation
+        if self.track_running_stats:
+            self._restore_state()
+            return bpca_pool_running(
+                input,
+                RunningStatistics(
+                    self.running_mean,
+                    self.running_components,
+                    self.running_cov,
+                    self.num_batches_tracked,
+                    self._history,
+                ),
+                self.dims,
+                window,
+                ceil_mode=self.ceil_mode,
+                training=self.training,
+                momentum=self.momentum,
+                sync=self.sync,
+                return_basis=self.return_basis,
+            )
+        pool = bpca_pool3d if self.dims == 3 else bpca_pool2d
+        return pool(
+            input,
+            *window,
+            self.return_basis,
+            self.ceil_mode,
+            scope=self.scope,
+            n_components=self.n_components,
+            basis_grad=self.basis_grad,
         )
-        step = self.training, self.momentum, self.sync
-        return running.pool(*windows, statistics, *step, self.return_basis)
+
+    def _restore_state(self) -> None:
+        """Catch up with buffers that were cast or moved behind our back, as FSDP does."""
+        for name in _FLOAT_BUFFERS:
+            buffer = getattr(self, name)
+            if buffer.dtype != torch.float64:
+                setattr(self, name, buffer.double())
+                # If a half type overflowed, the next step starts the statistics afresh.
+                self.num_batches_tracked = self.num_batches_tracked * buffer.isfinite().all()
+        if self._history.device != self.running_mean.device:
+            self._history = empty_history(self.running_components)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        # The weights of a model that max-pools are a fine starting point.
+        state_dict.setdefault(prefix + "uses_bpca", torch.ones((), dtype=torch.int64))
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+        if self.track_running_stats:
+            self._restore_state()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Follow the model to another device, but not to another precision."""
@@ -120,7 +172,10 @@ class _BPCAPool(_WindowLayer):
             moved = fn(buffer)
             return moved if moved.dtype == buffer.dtype else buffer.to(moved.device)
 
-        return super()._apply(keeping_dtype, recurse)
+        super()._apply(keeping_dtype, recurse)
+        if self.track_running_stats:
+            self._restore_state()
+        return self
 
     def extra_repr(self) -> str:
         names = ["return_basis", "ceil_mode", "n_components"]
@@ -133,7 +188,7 @@ class BPCAPool3d(_BPCAPool):
     """Block PCA pooling, in place of `torch.nn.MaxPool3d`. See `hpkern.functional.bpca_pool3d`.
 
     It maps (N, C, D, H, W) to (N, C·n_components, *MaxPool3d's output size). By default it finds
-    each sample's basis on every call, and has no parameters or buffers. The arguments that are not
+    each sample's basis on every call, and has no parameters or state. The arguments that are not
     listed here are the function's.
 
     Args:
@@ -158,7 +213,9 @@ class _BPCAUnpool(_WindowLayer):
         self, input: Tensor, basis: Basis, output_size: Sequence[int] | None = None
     ) -> Tensor:
         """The blocks y·v + mean. `output_size` is the size before pooling."""
-        return function.unpool(input, basis, self.dims, self._window(), output_size)
+        unpool = bpca_unpool3d if self.dims == 3 else bpca_unpool2d
+        window = self.kernel_size, self.stride, self.padding
+        return unpool(input, basis, *window, output_size, dilation=self.dilation)
 
 
 class BPCAUnpool3d(_BPCAUnpool):

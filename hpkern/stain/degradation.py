@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from hpkern._runtime import backends
-from hpkern._runtime.library import is_traced
+from hpkern._runtime import eager
+from hpkern._runtime.eager import is_traced
 from hpkern._runtime.memory import with_huge_pages
 from hpkern.ops.color.cpu_only import has_cpu_kernel
 from hpkern.stain.geometry import uniform
@@ -21,7 +21,7 @@ def degrade(x: Tensor, out: Tensor, relight: bool) -> None:
     noise, sigma = uniform(count, 0, 0.1, device), uniform(count, 0.1, 1, device)
     if has_cpu_kernel(x) and has_cpu_kernel(out):
         draws = brightness, contrast, noise, sigma, _seeds(count)
-        backends.kernels("cpu", "augment").degrade(x.contiguous(), with_huge_pages(out), *draws)
+        eager.kernels("cpu", "augment").degrade(x.contiguous(), with_huge_pages(out), *draws)
         return
     if brightness is not None and contrast is not None:
         x = change_contrast(x.mul_(brightness).clamp_(0, 1), contrast)
@@ -36,7 +36,7 @@ def normal_like(x: Tensor) -> Tensor:
     if not x.is_cpu or is_traced():
         return torch.randn_like(x)
     noise = torch.empty(x.shape, dtype=torch.float32, device="cpu")
-    backends.kernels("cpu", "augment").normal(noise, _seeds(len(x)))
+    eager.kernels("cpu", "augment").normal(noise, _seeds(len(x)))
     return noise
 
 

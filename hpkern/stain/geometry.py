@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from hpkern._runtime import backends
+from hpkern._runtime import eager
 from hpkern._runtime.eager import may_run_natively
 from hpkern._runtime.memory import with_huge_pages
 from hpkern.ops.color.arguments import KERNEL_DTYPES
@@ -54,7 +54,7 @@ class Symmetries(NamedTuple):
             if source.dtype not in KERNEL_DTYPES:  # only the size of a value matters
                 source, out = (x.view(_OF_SIZE[x.element_size()]) for x in (source, out))
             choices = self.choices.cpu()  # a mask may have stayed behind its image
-            backends.kernels("cpu", "augment").turn(source, with_huge_pages(out), choices)
+            eager.kernels("cpu", "augment").turn(source, with_huge_pages(out), choices)
         elif source.is_cpu or source.shape[2:] != self.size:
             self.move_one_by_one(_signed(source), _signed(out))
         else:
@@ -86,7 +86,7 @@ def warp(images: Tensor, symmetries: Symmetries, with_nearest: bool) -> tuple[Te
         nearest = None
         if with_nearest:
             nearest = zoom.new_empty(count, 1, math.prod(size), dtype=torch.int64)
-        kernels = backends.kernels("cpu", "augment")
+        kernels = eager.kernels("cpu", "augment")
         kernels.warp(images, colours, nearest, choices, zoom, knots, strength, sigma)
         return colours, nearest
     field = elastic_field(knots, strength, sigma, size)

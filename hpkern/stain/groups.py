@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from hpkern._runtime.library import remembered
+from hpkern._runtime.caching import cached
 from hpkern.ops.color import arguments
 from hpkern.stain import geometry
 from hpkern.stain.degradation import degrade
@@ -117,7 +117,7 @@ def _empty(like: Tensor, size: tuple[int, int]) -> Tensor:
     return like.new_empty_strided(shape, _dense_strides(shape, like.stride()))
 
 
-@remembered
+@cached
 def _dense_strides(shape: tuple[int, ...], like: tuple[int, ...]) -> tuple[int, ...]:
     strides, step = [0] * 4, 1
     for axis in (*sorted((3, 2, 1), key=lambda axis: like[axis]), 0):

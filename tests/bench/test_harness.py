@@ -8,6 +8,7 @@ import torch
 from hpkern._runtime import backends
 from hpkern.bench import meters, report
 from hpkern.bench.harness import Comparison, Contender, measure, on_each_backend, require_close
+from hpkern.ops.bpca.primitives import KERNELS
 
 MIB = 2**20
 CPU = torch.device("cpu")
@@ -19,7 +20,7 @@ def doubling(function=lambda x: 2 * x, device="cpu", peers=()):
         make_inputs=lambda: [torch.randn(MIB // 4, device=device)],
         check=lambda x: require_close(function(x), 2 * x.double(), 1e-6),
         contenders=[
-            *on_each_backend("ours", function, device, bytes_moved=2 * MIB),
+            *on_each_backend(KERNELS, "ours", function, device, bytes_moved=2 * MIB),
             Contender("NumPy", lambda x: 2 * x, prepare=lambda x: [x.cpu().numpy()]),
             *peers,
         ],
@@ -58,7 +59,7 @@ def test_contenders_take_turns_each_on_its_back_end():
     seen = []
 
     def note(_):
-        seen.append(backends.requested(CPU))
+        seen.append(backends.requested())
 
     peers = [Contender(name, note, backend=name) for name in ("cpu", "reference")]
     measure(doubling(peers=peers), CPU, 1e-9)

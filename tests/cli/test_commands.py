@@ -84,7 +84,7 @@ def test_check_fails_on_a_wrong_result_or_an_error(monkeypatch):
     good = report.CASES[0]
 
     def wrong(*inputs):
-        on_reference = backends.requested(inputs[0].device) == "reference"
+        on_reference = backends.requested() == "reference"
         return good.function(*(each if on_reference else each.flip(-1) for each in inputs))
 
     faulty = [dataclasses.replace(good, function=each) for each in (wrong, lambda *_: 1 / 0)]

@@ -46,15 +46,17 @@ def resources(compiled):
     return tuple(map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()))
 
 
+def module_at(path):
+    return importlib.import_module(".".join(path.with_suffix("").parts).removesuffix(".__init__"))
+
+
 def entry_points():
     """The @triton.jit functions that no other one calls."""
     package = Path(hpkern.__file__).parent
     functions = {
         value
-        for path in package.glob("ops/*/triton_*.py")
-        for value in vars(
-            importlib.import_module(f"hpkern.ops.{path.parent.name}.{path.stem}")
-        ).values()
+        for path in package.glob("ops/*/triton/*.py")
+        for value in vars(module_at(path.relative_to(package.parent))).values()
         if isinstance(value, triton.JITFunction) and value.__module__.startswith("hpkern")
     }
     called = {
@@ -92,15 +94,16 @@ def main():
     backends.device_type = lambda _: "cpu"
     from hpkern.check.cases import CASES  # after the stand-ins, which its modules import by name
 
+    every = [case for case in CASES if "triton" in case.kernels.backends]
     cases = [
-        case for case in CASES if options.filter in case.name and (case.tuned or not options.tuned)
+        case for case in every if options.filter in case.name and (case.tuned or not options.tuned)
     ]
     if options.filter and not cases:
         parser.error(f"no case has {options.filter!r} in its name")
     for architecture in options.arch or (80, 90):
         pretend_gpu(architecture)
         for case in cases:
-            print(f"sm_{architecture} {case.name}{' (tuned)' * case.tuned}", flush=True)
+            print(f"sm_{architecture} {case.name}{' (tuned)' if case.tuned else ''}", flush=True)
             launched.clear()
             with hpkern.use_backend("triton"):
                 case.evaluate(case.inputs("cpu"))
@@ -114,7 +117,7 @@ def main():
                 if options.dump:
                     folder = options.dump / f"sm_{architecture}" / re.sub(r"\W+", "_", case.name)
                     dump(compiled, folder / f"{index}_{compiled.name}")
-    if len(cases) == len(CASES):
+    if len(cases) == len(every):
         faults += [f"no case reaches {kernel}" for kernel in entry_points() - reached]
     print(f"{len(usage)} kernels compiled by Triton {triton.__version__}")
     sys.exit("\n".join(faults) or None)

@@ -1,6 +1,7 @@
 """Running statistics under DistributedDataParallel."""
 
 import copy
+import gc
 
 import torch
 import torch.distributed as dist
@@ -21,6 +22,10 @@ def train_two_steps(rank, folder, batches):
             y = model(batch[1:] if rank else batch[:1])
             y.square().sum().backward()
         torch.save((y.detach(), layer.state_dict()), folder / f"{sync}-{rank}.pt")
+    # A model that outlives its group keeps gloo's threads running, which can abort the exit.
+    del model, y
+    gc.collect()
+    dist.barrier()
     dist.destroy_process_group()
 
 

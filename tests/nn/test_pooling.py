@@ -15,8 +15,25 @@ from hpkern.check.bpca import smooth
 from tests.ops.bpca.test_operators import Hourglass
 
 
-def test_default_layer_has_no_state():
-    assert not hpkern.BPCAPool3d().state_dict()
+def test_weights_load_into_a_bpca_model_but_not_out_of_one():
+    plain, bpca = (
+        torch.nn.Sequential(torch.nn.Conv3d(1, 2, 1), pool)
+        for pool in (torch.nn.MaxPool3d(2), hpkern.BPCAPool3d(2))
+    )
+    with pytest.raises(RuntimeError, match=r"Unexpected key.*1\.uses_bpca"):
+        plain.load_state_dict(bpca.state_dict())
+    state = plain.state_dict()
+    bpca.to("meta").load_state_dict(state, assign=True)
+    assert list(state) == ["0.weight", "0.bias"]
+    assert not any(each.is_meta for each in bpca.state_dict().values())
+
+
+@pytest.mark.parametrize("dynamo", [True, False])
+@pytest.mark.filterwarnings("ignore")
+def test_onnx_export_of_the_default_mode_names_the_remedy(dynamo, tmp_path):
+    model, x = hpkern.BPCAPool3d().eval(), torch.randn(1, 2, 4, 4, 4)
+    with pytest.raises(RuntimeError, match="track_running_stats=True"):
+        torch.onnx.export(model, (x,), tmp_path / "model.onnx", dynamo=dynamo, verbose=False)
 
 
 def test_pickling():

@@ -131,7 +131,8 @@ def test_a_strided_convolution_becomes_pooling_and_the_same_convolution(axes):
     assert expected.shape == shape
     assert torch.equal(model[1](x), expected) and torch.equal(model[1](input=x), expected)
     after = model.state_dict(keep_vars=True)
-    assert list(after) == list(state) and all(after[key] is state[key] for key in state)
+    assert list(after) == [*state, "1.bpca_pool.uses_bpca"]
+    assert all(after[key] is state[key] for key in state)
 
 
 def test_reports_the_convolutions_that_it_leaves():

@@ -1,6 +1,9 @@
 """Choosing a back end: a named one runs or says why not, and never falls back."""
 
+import contextlib
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,6 +11,7 @@ import torch
 import hpkern
 from hpkern import functional as HF
 from hpkern._runtime import backends, native
+from hpkern.ops.bpca.primitives import KERNELS
 from tests.commands import python
 
 without_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU is present")
@@ -15,12 +19,12 @@ without_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU is pre
 
 @pytest.fixture(autouse=True)
 def forget_choices():
-    caches = (native.extension, backends.kernels, backends._resolve)
-    for cache in caches:
-        cache.cache_clear()
+    caches = (native.extension.cache_clear, backends.clear_caches)
+    for clear in caches:
+        clear()
     yield
-    for cache in caches:
-        cache.cache_clear()
+    for clear in caches:
+        clear()
 
 
 def pool(device="cpu"):
@@ -45,8 +49,8 @@ def test_a_back_end_given_another_device_s_tensor(name, where):
 def test_without_triton_a_gpu_gets_cuda_unless_triton_was_named(monkeypatch):
     monkeypatch.setattr(backends, "_HAS_TRITON", False)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(native, "obstacle", lambda _: None)
-    assert backends.available(torch.device("cuda")) == ["cuda"]
+    monkeypatch.setattr(native, "unavailable_reason", lambda *_: None)
+    assert KERNELS.available(torch.device("cuda")) == ["cuda"]
     with hpkern.use_backend("triton"), pytest.raises(RuntimeError, match="Triton is not installed"):
         pool()
 
@@ -54,18 +58,83 @@ def test_without_triton_a_gpu_gets_cuda_unless_triton_was_named(monkeypatch):
 def test_an_extension_that_was_not_built(monkeypatch):
     monkeypatch.setitem(sys.modules, "hpkern._cuda", None)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    with hpkern.use_backend("cuda"), pytest.raises(RuntimeError, match=r"not built.*nvcc"):
-        pool()
+    assert "install hpkern again with nvcc" in backends.unavailable_reason("cuda")
+
+
+def test_auto_passes_over_an_extension_that_fails_to_import(monkeypatch):
+    def broken(_):
+        raise ImportError("undefined symbol")
+
+    gpu = torch.device("cuda", 0)
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    monkeypatch.setattr(native, "extension", broken)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    assert KERNELS.available(gpu) == ["triton"]
+    assert "undefined symbol" in backends.unavailable_reason("cuda", gpu)
+    monkeypatch.setattr(backends, "_HAS_TRITON", False)
+    backends.clear_caches()
+    assert KERNELS.select(gpu) == "reference"
+
+
+def test_each_gpu_is_probed_itself(monkeypatch):
+    current = [0]
+
+    @contextlib.contextmanager
+    def device(gpu):
+        current.append(gpu.index)
+        yield
+        current.pop()
+
+    extension = SimpleNamespace(unavailable_reason=lambda: ["", "no kernel image"][current[-1]])
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    monkeypatch.setattr(native, "extension", lambda _: extension)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device", device)
+    assert KERNELS.available(torch.device("cuda", 0)) == ["cuda", "triton"]
+    assert KERNELS.available(torch.device("cuda", 1)) == ["triton"]
+
+
+def test_a_back_end_that_an_operation_lacks():
+    kernels = backends.Kernels("augment", ("cpu",))
+    assert kernels.select(torch.device("cuda", 0)) == "reference"
+    with pytest.raises(RuntimeError, match="augment has no 'triton' kernels"):
+        kernels.select(torch.device("cuda", 0), "triton")
+
+
+def test_blocks_that_overlap_in_two_threads():
+    first, second = hpkern.use_backend("reference"), hpkern.use_backend("cpu")
+    with ThreadPoolExecutor(1) as other, ThreadPoolExecutor(1) as bystander:
+
+        def choices():
+            others = (each.submit(backends.requested).result() for each in (other, bystander))
+            return backends.requested(), *others
+
+        first.__enter__()
+        other.submit(second.__enter__).result()
+        assert choices() == ("reference", "cpu", "cpu")
+        first.__exit__(None, None, None)
+        assert choices() == ("cpu", "cpu", "cpu")
+        other.submit(second.__exit__, None, None, None).result()
+        assert choices() == ("auto", "auto", "auto")
+
+
+def test_a_compiled_function_follows_the_choice():
+    compiled = torch.compile(HF.bpca_pool3d, backend="eager", fullgraph=True)
+    x = torch.randn(1, 2, 4, 4, 4)
+    assert torch.equal(compiled(x), HF.bpca_pool3d(x))
+    with hpkern.use_backend("cuda"), pytest.raises(RuntimeError, match="'cuda' back end"):
+        compiled(x)
+    assert torch.equal(compiled(x), HF.bpca_pool3d(x))
 
 
 @without_gpu
 def test_the_cuda_extension_imports_without_a_driver():
-    assert "driver" in pytest.importorskip("hpkern._cuda").obstacle()
+    assert "driver" in pytest.importorskip("hpkern._cuda").unavailable_reason()
 
 
 def test_tensors_on_two_devices():
     with pytest.raises(RuntimeError, match="one device, got cpu and meta"):
-        backends.resolve("auto", torch.ones(1), None, torch.ones(1, device="meta"))
+        KERNELS.resolve("auto", torch.ones(1), None, torch.ones(1, device="meta"))
 
 
 @pytest.mark.gpu
@@ -76,18 +145,17 @@ def test_a_basis_left_on_the_cpu():
 
 
 def test_use_backend_nests_and_survives_errors():
-    cpu = torch.device("cpu")
     with hpkern.use_backend("reference"):
         with pytest.raises(KeyError), hpkern.use_backend("cpu"):
             raise KeyError
         with pytest.raises(ValueError, match=r"'triton'.*got 'gpu'"), hpkern.use_backend("gpu"):
             pass
-        assert backends.requested(cpu) == "reference"
-    assert backends.requested(cpu) == "auto"
+        assert backends.requested() == "reference"
+    assert backends.requested() == "auto"
 
 
 def test_the_environment_sets_the_default():
-    code = "import torch, hpkern._runtime.backends as b; print(b.requested(torch.device('cpu')))"
+    code = "import hpkern._runtime.backends as b; print(b.requested())"
     assert python("-c", code, HPKERN_BACKEND="reference").stdout == "reference\n"
     assert "HPKERN_BACKEND must be" in python("-c", code, HPKERN_BACKEND="fast").stderr
 

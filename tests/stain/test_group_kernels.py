@@ -96,5 +96,5 @@ def test_a_seed_gives_the_same_noise_on_each_instruction_set(backend, monkeypatc
     noise = seeded(degradation.normal_like, like)
     monkeypatch.setenv("HPKERN_CPU_ISA", "baseline")
     native.extension.cache_clear()
-    backends.kernels.cache_clear()
+    backends.clear_caches()
     torch.testing.assert_close(noise, seeded(degradation.normal_like, like))

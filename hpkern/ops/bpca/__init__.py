@@ -1,6 +1,11 @@
 """Block PCA pooling and unpooling.
 
-function.py checks its arguments (arguments.py, window.py) and calls reference.py or operators.py,
-which sequences a back end's primitives. Only the CPU's take any window where it lies; for the
-others, tiling.py copies the windows side by side.
+Beside the files that every operation has (see docs/development.md):
+
+    window.py         MaxPool's window arguments, and their encoding for the operators
+    layout.py         the views and scratch tensors that the primitives take
+    tiling.py         copying windows side by side, for back ends that cannot read them in place
+    algebra.py        the small-matrix steps in PyTorch
+    rescaling.py      inputs too large or too small to square
+    checkpointing.py  running statistics under gradient checkpointing
 """

@@ -54,17 +54,21 @@ def spectrum_of(covariance: Tensor) -> Tensor:
     values, vectors = torch.linalg.eigh(covariance.where(finite, 0))
     values, vectors = values.flip(-1)[..., None, :], vectors.flip(-1).mT
 
-    lean = (vectors / torch.arange(1, taps + 1, device=vectors.device)).sum(-1, keepdim=True)
+    weighted_sum = (vectors / torch.arange(1, taps + 1, device=vectors.device)).sum(
+        -1, keepdim=True
+    )
     first_large = vectors.gather(-1, (vectors.abs() > 1e-3).int().argmax(-1, keepdim=True))
-    vectors = vectors * lean.where(lean.abs() > 1e-6, first_large).sign()
+    vectors = vectors * weighted_sum.where(weighted_sum.abs() > 1e-6, first_large).sign()
 
     varies = values[..., :1] > 0
     spectrum = torch.cat([values.where(varies, 0), vectors.where(varies, taps**-0.5)], -2)
     return spectrum.where(finite, math.nan)
 
 
-def turn(spectrum: Tensor, component: int, pull: Tensor, dtype: torch.dtype) -> Tensor:
-    """Carry an eigenvector's gradient `pull` (G, K) to u, where u vᵀ is the covariance's.
+def eigenvector_backward(
+    spectrum: Tensor, component: int, grad: Tensor, dtype: torch.dtype
+) -> Tensor:
+    """From the gradient (G, K) of an eigenvector v to u, where u vᵀ is the covariance's gradient.
 
     Gaps below the noise of `dtype` are damped, so that ties have a finite gradient.
     """
@@ -72,11 +76,11 @@ def turn(spectrum: Tensor, component: int, pull: Tensor, dtype: torch.dtype) -> 
     values, vectors = spectrum[:, 0], spectrum[:, 1:]
     top = values[:, :1].where(values[:, :1] != 0, 1)
     gap = (values[:, component, None] - values) / top
-    weights = (vectors * pull[:, None]).sum(-1) * gap / (gap**2 + noise**2) / top
+    weights = (vectors * grad[:, None]).sum(-1) * gap / (gap**2 + noise**2) / top
     return (weights[..., None] * vectors).sum(-2)
 
 
-# The functions below stand in for the kernels of the same names (csrc/bpca/kernels.h).
+# The functions below stand in for the kernels of the same names (see primitives.py).
 
 
 def solve(moments: Tensor, mean: Tensor, components: Tensor, spectrum: Tensor) -> None:
@@ -101,19 +105,21 @@ def update(
     steps += usable
 
 
-def adjoint(
+def solve_backward(
     sums: Tensor,
     spectrum: Tensor,
     component: int,
     count: int,
     grad_mean: Tensor | None,
     grad_vector: Tensor | None,
-    twist: Tensor,
+    eigvec_grad: Tensor,
     offset: Tensor,
 ) -> None:
-    pull, _, grad_total = sums.sum(1).split(spectrum.shape[-1], -1)
-    pull = pull if grad_vector is None else pull + grad_vector
-    largest = torch.finfo(twist.dtype).max  # it goes as 1 / x, unlike the gradient
-    twist.copy_((turn(spectrum, component, pull, twist.dtype) / count).clamp(-largest, largest))
+    grad, _, grad_total = sums.sum(1).split(spectrum.shape[-1], -1)
+    grad = grad if grad_vector is None else grad + grad_vector
+    # This grows as 1 / x, so it can overflow where the input's gradient does not.
+    factor = eigenvector_backward(spectrum, component, grad, eigvec_grad.dtype) / count
+    largest = torch.finfo(eigvec_grad.dtype).max
+    eigvec_grad.copy_(factor.clamp(-largest, largest))
     shift = -grad_total * spectrum[:, 1 + component]
     offset.copy_((shift if grad_mean is None else shift + grad_mean) / count)

@@ -10,10 +10,12 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from hpkern.ops.bpca import algebra
 from hpkern.ops.bpca.rescaling import towards_one
+from hpkern.ops.bpca.window import Window
 
 
 def pool(
@@ -30,6 +32,15 @@ def pool(
 def project(x: Tensor, mean: Tensor, components: Tensor, kernel: Sequence[int]) -> Tensor:
     """Pool with one given basis."""
     return _volume(_matmul(_rows(x, kernel, shared=True) - mean, components.mT), x, kernel)
+
+
+def project_by_convolution(x: Tensor, mean: Tensor, components: Tensor, window: Window) -> Tensor:
+    """`project` of a padded volume as a strided depthwise convolution, which ONNX has."""
+    channels = int(x.shape[1])
+    weight = components.view(-1, 1, *window.kernel).repeat(channels, 1, 1, 1, 1)
+    bias = -(components[0] * mean[0]).sum(1).repeat(channels)
+    stride, dilation = [axis.stride for axis in window], [axis.dilation for axis in window]
+    return F.conv3d(x.to(weight.dtype), weight, bias, stride, 0, dilation, channels)
 
 
 def moments(x: Tensor, kernel: Sequence[int]) -> Tensor:
@@ -116,8 +127,11 @@ class _CovarianceGradient(torch.autograd.Function):
 
     @staticmethod
     def forward(grad: Tensor, vectors: Tensor, spectrum: Tensor, dtype: torch.dtype) -> Tensor:
-        turns = [algebra.turn(spectrum, j, grad[:, j], dtype) for j in range(grad.shape[1])]
-        return torch.stack(turns, -1) @ vectors
+        rank = grad.shape[1]
+        factors = [
+            algebra.eigenvector_backward(spectrum, j, grad[:, j], dtype) for j in range(rank)
+        ]
+        return torch.stack(factors, -1) @ vectors
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

@@ -8,22 +8,23 @@ from torch import Tensor
 
 from hpkern.ops.bpca.algebra import real_dtype
 
-_LEAST_VARIANCE, _MOST_VARIANCE = 2.0**-120, 2.0**120
+_MIN_VARIANCE, _MAX_VARIANCE = 2.0**-120, 2.0**120
 _SAFE_EXPONENT = 50
 
 
 def scale_for(x: Tensor, spectrum: Tensor) -> Tensor | None:
     """A power of two for each group, (G, 1, 1, 1, 1); or None if x's `spectrum` is sound.
 
-    Looking stalls a GPU, so there it is done only for float64, whose squares can leave its range.
+    Reading the spectrum synchronises a GPU's stream, so there it is done only for float64. The GPU
+    kernels rescale narrower types by themselves.
     """
     is_double = x.dtype == torch.float64
     if not x.is_cpu and (not is_double or torch.cuda.is_current_stream_capturing()):
         return None
     groups, rows, taps = spectrum.shape
     for variance in spectrum.as_strided((groups,), (rows * taps,)).tolist():
-        if not _LEAST_VARIANCE < variance < _MOST_VARIANCE and (variance or is_double):
-            axes = (0, 1, 2, 3, 4)[groups > 1 :]
+        if not _MIN_VARIANCE < variance < _MAX_VARIANCE and (variance or is_double):
+            axes = (1, 2, 3, 4) if groups > 1 else (0, 1, 2, 3, 4)
             largest = x.amax(axes, keepdim=True).maximum(-x.amin(axes, keepdim=True))
             scale = towards_one(largest.to(real_dtype(x.dtype)))
             return scale.to(x.dtype) if (scale != 1).any() else None

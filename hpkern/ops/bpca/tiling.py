@@ -24,7 +24,7 @@ def with_layout(x: Tensor, channels_last: bool) -> Tensor:
 def tile(x: Tensor, window: Window, counts: Sequence[int]) -> Tensor:
     """Lay the windows of (N, C, D, H, W) side by side. No copy is made if they already are."""
     x = pad_to_windows(x, window, counts)
-    if window[0].tiles and window[1].tiles and window[2].tiles:
+    if window.tiles:
         return x
     channels_last = is_channels_last(x)
     for dim, axis in enumerate(window, 2):
@@ -117,11 +117,9 @@ def add_margins(grad: Tensor, margins: Sequence[int]) -> Tensor:
 def _repeat_edges(x: Tensor, margins: list[int]) -> Tensor:
     if not any(margins):
         return x
-    return (
-        _RepeatEdges.apply
-        if x.requires_grad and not torch.jit.is_tracing()
-        else _RepeatEdges.forward
-    )(x, margins)
+    if x.requires_grad and not torch.jit.is_tracing():
+        return _RepeatEdges.apply(x, margins)
+    return _RepeatEdges.forward(x, margins)
 
 
 class _RepeatEdges(torch.autograd.Function):

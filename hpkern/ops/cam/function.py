@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from hpkern._runtime import backends
 from hpkern.ops.cam import arguments, operators, reference
+from hpkern.ops.cam.primitives import KERNELS
 
 if TYPE_CHECKING:
     from matplotlib.colors import Colormap
@@ -45,7 +45,7 @@ def cam(
         size = (size,) * (features.dim() - 2)
     elif not (size is None or isinstance(size, (tuple, list))):  # a cache checks the usual sizes
         size = arguments.plan(features, weights, size).maps[2:]
-    backend = backends.requested(features.device)
+    backend = KERNELS.select(features.device)
     if backend == "reference":
         return reference.cam(features, weights, size, relu, normalize, return_blank=return_blank)
     if size is None and not relu and not normalize:
@@ -78,7 +78,7 @@ def cam_overlay(
         (N, K, 3, *size) uint8, channels-last in memory if the images are.
     """
     arguments.check_tensors(images=images, features=features, weights=weights)
-    backend = backends.requested(features.device)
+    backend = KERNELS.select(features.device)
     if backend == "reference":
         return reference.cam_overlay(images, features, weights, colormap, alpha)
     name, table = (

@@ -8,10 +8,10 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from hpkern._runtime import backends
-from hpkern._runtime.library import define_operator
+from hpkern._runtime.eager import define_operator
 from hpkern._runtime.memory import new_empty, with_huge_pages
 from hpkern.ops.cam.arguments import Plan, Shape, Size, color_table, overlay_size, plan, plan_shapes
+from hpkern.ops.cam.primitives import KERNELS
 
 # Within these, the kernels' coordinates inside one map fit 32 bits.
 _MOST_POSITIONS = 2**30
@@ -25,7 +25,7 @@ _MOST_CHUNKS = 256
 
 def _weighted_sum(features: Tensor, weights: Tensor, backend: str) -> Tensor:
     shapes = _cached_shapes(features.shape, features.dtype, weights.shape, weights.dtype, None)
-    kernels = backends.kernels(backends.resolve(backend, features, weights), "cam")
+    kernels = KERNELS.primitives(KERNELS.resolve(backend, features, weights))
     raw = with_huge_pages(new_empty(features, *shapes.raw, dtype=shapes.real))
     if 0 not in shapes.raw:
         kernels.weighted_sum(*_operands(features, weights, shapes), raw)
@@ -64,7 +64,7 @@ def _render(
     backend: str,
     flagged: bool,
 ) -> tuple[Tensor, Any]:
-    kernels = backends.kernels(backends.resolve(backend, features, weights), "cam")
+    kernels = KERNELS.primitives(KERNELS.resolve(backend, features, weights))
     shapes, raw, partials = _scratch(features, weights, size, normalize)
     maps = with_huge_pages(new_empty(raw, *shapes.maps))
     blank = new_empty(raw, *shapes.maps[:2], dtype=torch.bool) if flagged else None
@@ -85,7 +85,7 @@ def _overlays(
     backend: str,
 ) -> Tensor:
     """`colormap` names the table if there is none: a name can be compiled, matplotlib cannot."""
-    kernels = backends.kernels(backends.resolve(backend, features, weights, images, table), "cam")
+    kernels = KERNELS.primitives(KERNELS.resolve(backend, features, weights, images, table))
     shapes, raw, partials = _scratch(features, weights, overlay_size(images, features, alpha), True)
     table = color_table(colormap if table is None else table, images.device)
     result = with_huge_pages(_empty_overlays(images, shapes))

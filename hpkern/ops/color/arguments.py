@@ -7,6 +7,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from hpkern._runtime import torch_compat
+
 Density = Literal["tellez", "beer-lambert"]
 Numbers = Tensor | Sequence[Any] | float
 
@@ -42,7 +44,7 @@ def check_images(images: Tensor) -> None:
             "convert them to floats and divide by the value of white"
         )
     # A comparison would bind dynamic shapes, which an export refuses.
-    if not torch.compiler.is_exporting() and images.numel() > 3 * _MOST_PIXELS:
+    if not torch_compat.is_exporting() and images.numel() > 3 * _MOST_PIXELS:
         raise ValueError(
             f"one call takes at most {_MOST_PIXELS:,} pixels, got {tuple(images.shape)}; "
             "cut the images into tiles"

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from hpkern._runtime import backends
+from hpkern._runtime import eager
 from hpkern._runtime.eager import may_run_natively
 from hpkern._runtime.memory import with_huge_pages
 from hpkern.ops.color.arguments import KERNEL_DTYPES, offset_and_white, require_colours
@@ -17,7 +17,7 @@ def has_cpu_kernel(images: Tensor) -> bool:
 def separate(images: Tensor, density: str, stains: tuple[float, ...]) -> Tensor:
     space = stain_space(stains, *offset_and_white(density))
     out = _planar_like(images, torch.float32)
-    if not backends.kernels("cpu", "color").separate(images, out, space):
+    if not eager.kernels("cpu", "color").separate(images, out, space):
         require_colours(images)
     return out
 
@@ -25,17 +25,17 @@ def separate(images: Tensor, density: str, stains: tuple[float, ...]) -> Tensor:
 def combine(amounts: Tensor, density: str, stains: tuple[float, ...], dtype: torch.dtype) -> Tensor:
     space = stain_space(stains, *offset_and_white(density))
     out = _planar_like(amounts, dtype)
-    backends.kernels("cpu", "color").combine(amounts, out, space)
+    eager.kernels("cpu", "color").combine(amounts, out, space)
     return out
 
 
 def chain(images: Tensor, mixes: Tensor, curves: Tensor, fade: tuple[float, float]) -> Tensor:
-    kernel = backends.kernels("cpu", "color").chain
+    kernel = eager.kernels("cpu", "color").chain
     return mapped(kernel, images, images.dtype, mixes, curves, fade)
 
 
 def paint(images: Tensor, logits: Tensor, fade: tuple[float, float]) -> Tensor:
-    return mapped(backends.kernels("cpu", "color").paint, images, images.dtype, logits, fade)
+    return mapped(eager.kernels("cpu", "color").paint, images, images.dtype, logits, fade)
 
 
 def _planar_like(images: Tensor, dtype: torch.dtype) -> Tensor:

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hpkern._runtime import backends
 from hpkern.ops.color import arguments, cpu_only, operators, reference
 from hpkern.ops.color.arguments import Density, Numbers
 from hpkern.ops.color.cpu_only import has_cpu_kernel
+from hpkern.ops.color.primitives import KERNELS
 
 
 def hed_jitter(
@@ -139,7 +139,7 @@ def combine_stains(
 
 
 def _backend(images: Tensor, stored: torch.dtype) -> str:
-    backend = backends.requested(images.device)
+    backend = KERNELS.select(images.device)
     if stored != torch.float64:
         return backend
     if backend not in ("auto", "reference"):

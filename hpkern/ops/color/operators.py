@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hpkern._runtime import backends
-from hpkern._runtime.devices import common_device
-from hpkern._runtime.library import define_operator, require
+from hpkern._runtime.eager import define_operator
 from hpkern._runtime.memory import new_empty, with_huge_pages
+from hpkern._runtime.validation import check_tensor, common_device
 from hpkern.ops.color import arguments, reference
+from hpkern.ops.color.primitives import KERNELS
 
 _GRADIENT_TILE = 4096  # pixels per partial sum; fixed, so that sums do not depend on the threads
 
@@ -30,7 +30,7 @@ def _empty(images: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _kernels(backend: str, images: Tensor) -> Any:
-    return backends.kernels(backends.resolve(backend, images), "color")
+    return KERNELS.primitives(KERNELS.resolve(backend, images))
 
 
 def _parameter(values: Tensor, name: str, images: Tensor) -> Tensor:
@@ -50,15 +50,15 @@ def _check(images: Tensor, dtype: torch.dtype, shape: tuple[int, ...], **named: 
     """For a direct call of an operator. Each parameter is `shape` for each image."""
     arguments.check_images(images)
     arguments.output_format(images.dtype, None, None, dtype)
-    require(images, "images", (len(images), 3, *images.shape[-2:]), images.dtype)
+    check_tensor(images, "images", (len(images), 3, *images.shape[-2:]), images.dtype)
     for name, values in named.items():
-        require(values, name, (len(images), *shape), values.dtype)
+        check_tensor(values, name, (len(images), *shape), values.dtype)
 
 
 def _check_backward(grad_out: Tensor, images: Tensor, alpha: Tensor, beta: Tensor, *_: Any) -> None:
     _check(images, images.dtype, (3,), alpha=alpha, beta=beta)
     common_device(images, grad_out)
-    require(grad_out, "grad_out", images.shape, images.dtype)
+    check_tensor(grad_out, "grad_out", images.shape, images.dtype)
     if not images.is_floating_point():
         raise TypeError(f"only float images have a gradient, got {images.dtype}")
 

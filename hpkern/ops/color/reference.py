@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from hpkern._runtime.library import is_traced
+from hpkern._runtime.eager import is_traced
 from hpkern.ops.color import arguments
 from hpkern.ops.color.arguments import Density, Numbers
 

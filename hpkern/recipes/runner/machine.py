@@ -14,6 +14,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from torch import distributed, nn
 
+from hpkern._runtime import torch_compat
 from hpkern.recipes.runner.batches import Collate, loader
 from hpkern.recipes.runner.seeds import seeded
 from hpkern.recipes.settings import RecipeSettings
@@ -134,4 +135,4 @@ class Machine:
 def _has_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    return bool(torch.cpu._is_avx512_bf16_supported())
+    return torch_compat.cpu_has_bfloat16()

@@ -12,9 +12,9 @@ from hpkern import reference
 from hpkern.check.bpca import smooth
 from hpkern.check.case import error
 from hpkern.ops.bpca import rescaling
-from tests.conftest import KERNEL_BACKENDS
+from tests.conftest import backend_params
 
-pytestmark = pytest.mark.parametrize("backend", [*KERNEL_BACKENDS, "reference"], indirect=True)
+pytestmark = pytest.mark.parametrize("backend", [*backend_params(), "reference"], indirect=True)
 
 
 def with_gradient(function, x, **options):

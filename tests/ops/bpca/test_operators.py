@@ -55,7 +55,8 @@ def test_opcheck(place, channels_last):
         y, mean, components, KERNEL, [4, 4, 6], channels_last, "auto", False
     )
     _, moments = operators.project(x.detach(), mean, components, KERNEL, True, "auto")
-    state = hpkern.BPCAPool3d(track_running_stats=True).to(place).buffers()
+    layer = hpkern.BPCAPool3d(track_running_stats=True).to(place)
+    _, *state = layer.buffers()
     ops = torch.ops.hpkern
     calls = [
         (ops.bpca_pool, x, KERNEL, False, 1, True),
@@ -86,14 +87,13 @@ def test_opcheck(place, channels_last):
         calls.append((ops.bpca_pool, x, [3, 2, 1, 1] * 3 + [0], False, 1, True))
     for operator, *arguments in calls:
         assert set(torch.library.opcheck(operator, (*arguments, "auto")).values()) == {"SUCCESS"}
+    basis = ops.bpca_basis_of_step(*state[:2], torch.float32)
+    torch.library.opcheck(ops.bpca_record_or_restore, (x.detach(), *basis, layer._history))
 
 
-def test_a_direct_call_may_name_the_reference():
-    def pool(name):
-        return lambda x: torch.ops.hpkern.bpca_pool(x, KERNEL, False, 1, True, name)[0]
-
-    x = smooth(2, 3, 4, 5, 6)
-    assert_close(with_gradient(pool("reference"), x), with_gradient(pool("cpu"), x))
+def test_an_operator_runs_only_kernels():
+    with pytest.raises(RuntimeError, match="bpca has no 'reference' kernels"):
+        torch.ops.hpkern.bpca_pool(smooth(2, 3, 4, 5, 6), KERNEL, False, 1, True, "reference")
 
 
 @pytest.mark.parametrize("scope", ["sample", "batch", "channel"])
@@ -106,6 +106,7 @@ def test_gradcheck(scope):
     assert torch.autograd.gradcheck(outputs, (x, leaf(torch.randn(2, 2, 2, 3).double())))
 
 
+@pytest.mark.native
 @pytest.mark.parametrize("place", DEVICES)
 @pytest.mark.parametrize("tracks", [False, True], ids=["exact", "running"])
 def test_inductor(place, tracks):

@@ -12,9 +12,9 @@ from torch.utils.checkpoint import checkpoint
 import hpkern
 from hpkern import reference
 from hpkern.check.bpca import smooth
-from tests.conftest import KERNEL_BACKENDS
+from tests.conftest import backend_params
 
-every_backend = pytest.mark.parametrize("backend", [*KERNEL_BACKENDS, "reference"], indirect=True)
+every_backend = pytest.mark.parametrize("backend", [*backend_params(), "reference"], indirect=True)
 
 
 def tracking(kernel_size=2, **options):
@@ -96,18 +96,38 @@ def test_checkpointing_reuses_each_calls_basis(place, reentrant):
     assert_close(*results, rtol=0, atol=0)
 
 
-def test_checkpointing_without_the_random_state():
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_needs_no_random_state_and_survives_plain_steps(reentrant):
+    plain, saving, x = tracking(), tracking(), smooth(1, 3, 8, 8, 8)
+
+    def recomputed(x):
+        options = {"use_reentrant": reentrant, "preserve_rng_state": False}
+        return checkpoint(lambda x: saving(x).square(), x, **options)
+
+    def gradient(network):
+        leaf = x.detach().requires_grad_()
+        loss = (network(leaf) + network(leaf.flip(4)) + network(leaf + 3)).sum()
+        loss.backward(retain_graph=True)
+        loss.backward()
+        return leaf.grad
+
+    for network in recomputed, lambda x: saving(x).square(), recomputed, recomputed:
+        assert_close(gradient(network), gradient(lambda x: plain(x).square()))
+    assert_close(saving.state_dict(), plain.state_dict(), rtol=0, atol=0)
+
+
+def test_checkpointing_refuses_calls_that_it_cannot_tell_apart():
     layer, x = tracking(), smooth(1, 3, 8, 8, 8)
+    losses = [checkpoint(lambda x: layer(x).square(), x, use_reentrant=False) for _ in range(2)]
+    with pytest.raises(RuntimeError, match="on differing inputs"):
+        sum(losses).sum().backward()
 
-    def loss():
-        options = {"use_reentrant": False, "preserve_rng_state": False}
-        return checkpoint(lambda x: layer(x).square(), x, **options).sum()
 
-    for _ in range(2):
-        expected = torch.autograd.grad(copy.deepcopy(layer)(x).square().sum(), x)
-        assert_close(torch.autograd.grad(loss(), x), expected, rtol=0, atol=0)
-    with pytest.raises(RuntimeError, match="preserve_rng_state=True"):
-        (loss() + loss()).backward()
+def test_training_draws_no_random_number():
+    layer, x, before = tracking(), smooth(1, 3, 8, 8, 8), torch.get_rng_state()
+    layer(x)
+    checkpoint(layer, x, use_reentrant=False).square().sum().backward()
+    assert torch.equal(before, torch.get_rng_state())
 
 
 @pytest.mark.parametrize("compiled_part", ["outside", "inside"])
@@ -131,11 +151,22 @@ def test_buffers_survive_half_precision():
     assert layer.half()(x.half()).dtype == torch.float16
 
 
-def test_replaced_buffers_are_refused():
-    layer = tracking()
-    layer.running_cov = layer.running_cov.half()
-    with pytest.raises(RuntimeError, match="must stay contiguous float64"):
-        layer(smooth(1, 3, 8, 8, 8))
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("how", ["as FSDP does", "assigned"])
+@pytest.mark.parametrize("scale", [1, 1000])  # The larger overflows a float16 covariance.
+def test_buffers_that_were_cast_to_a_half_type(dtype, how, scale):
+    exact, x = tracking(), scale * smooth(1, 3, 8, 8, 8).detach()
+    exact(x)
+    layer = copy.deepcopy(exact)
+    for buffer in filter(torch.is_floating_point, layer.buffers()):
+        buffer.data = buffer.to(dtype)
+    if how == "assigned":
+        state, layer = layer.state_dict(), tracking().to("meta")
+        layer.load_state_dict(state, assign=True)
+    for _ in range(2):
+        assert_close(layer(x), exact(x), rtol=0, atol=0.2 * scale)
+    assert layer.running_cov.dtype == torch.float64
+    assert_close(layer.running_components, exact.running_components, rtol=0, atol=0.02)
 
 
 def test_assigned_components_may_have_any_strides():

@@ -11,6 +11,7 @@ from hpkern import functional as HF
 from hpkern import reference
 from hpkern.check.bpca import TOLERANCES, smooth
 from hpkern.check.case import Case, error
+from hpkern.ops.bpca.primitives import KERNELS
 from tests.conftest import CPU_BACKENDS
 from tests.ops.bpca import oracle
 
@@ -57,10 +58,11 @@ def test_any_strides_and_type(backend, device, data):
         stored = x.permute(order).contiguous().permute(*np.argsort(order))
         return HF.bpca_pool3d(stored[..., start::step], kernel)
 
-    case = Case("strides", lambda: [smooth(*shape, dtype=dtype)], pool, *TOLERANCES[dtype])
-    forward, gradient = case.errors(backend, device)
-    assert forward <= case.tolerance
-    assert gradient <= case.gradient_tolerance
+    case = Case(
+        "strides", lambda: [smooth(*shape, dtype=dtype)], pool, *TOLERANCES[dtype], kernels=KERNELS
+    )
+    errors = case.errors(backend, device)
+    assert errors.passes, errors
 
 
 @pytest.mark.parametrize("kernel", [1, (2, 4, 4), (3, 4, 3), 4, (5, 4, 4)], ids=str)
@@ -69,11 +71,9 @@ def test_windows_at_the_limits_of_the_solver(kernel, backend, device):
         y, basis = HF.bpca_pool3d(x, kernel, return_basis=True)
         return y, *basis
 
-    forward, gradient = Case("wide", lambda: [smooth(1, 6, 6, 8, 12)], pool, 0).errors(
-        backend, device
-    )
-    assert forward <= 1e-5
-    assert gradient <= 1e-4
+    case = Case("wide", lambda: [smooth(1, 6, 6, 8, 12)], pool, 1e-5, 1e-4, kernels=KERNELS)
+    errors = case.errors(backend, device)
+    assert errors.passes, errors
 
 
 @pytest.mark.parametrize("backend", CPU_BACKENDS, indirect=True)
@@ -87,10 +87,15 @@ def test_windows_at_the_limits_of_the_solver(kernel, backend, device):
 def test_rows_longer_than_a_vector(window, channels_last, dtype, backend):
     shape = (2, 21, 5, 4, 7) if channels_last else (2, 2, 5, 7, 75)
     x = smooth(*shape, dtype=dtype, channels_last=channels_last)
-    case = Case("rows", lambda: [x], lambda x: HF.bpca_pool3d(x, *window), *TOLERANCES[dtype])
-    forward, gradient = case.errors(backend, "cpu")
-    assert forward <= case.tolerance
-    assert gradient <= case.gradient_tolerance
+    case = Case(
+        "rows",
+        lambda: [x],
+        lambda x: HF.bpca_pool3d(x, *window),
+        *TOLERANCES[dtype],
+        kernels=KERNELS,
+    )
+    errors = case.errors(backend, "cpu")
+    assert errors.passes, errors
 
 
 @st.composite
@@ -122,10 +127,9 @@ def test_wide_windows_over_many_tiles(
         y, basis = HF.bpca_pool2d(x, *window, True, ceil_mode)
         return y, HF.bpca_unpool2d(y, basis, *window[:3], x.shape, dilation=window[3])
 
-    case = Case("wide", lambda: [x], round_trip, *TOLERANCES[dtype])
-    forward, gradient = case.errors(backend, "cpu")
-    assert forward <= case.tolerance
-    assert gradient <= case.gradient_tolerance
+    case = Case("wide", lambda: [x], round_trip, *TOLERANCES[dtype], kernels=KERNELS)
+    errors = case.errors(backend, "cpu")
+    assert errors.passes, errors
 
 
 @pytest.mark.parametrize("backend", CPU_BACKENDS, indirect=True)

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 import hpkern
 from hpkern import functional as HF
-from hpkern._runtime import backends
 from hpkern.check.case import error
 from hpkern.ops.color.operators import stain_space
+from hpkern.ops.color.primitives import KERNELS
 from tests.conftest import CPU_BACKENDS
 
 HED = [[0.65, 0.70, 0.29], [0.07, 0.99, 0.11], [0.27, 0.57, 0.78]]
@@ -219,7 +219,7 @@ def test_the_kernel_takes_any_map_that_is_affine_in_log_space(backend, device):
     matrix = (change - torch.eye(3)).to(device)
     space = stain_space((1.0, 0.0, 0.0, 0.0, 1.0, 0.0, 0.0, 0.0, 1.0), offset, white)
     unscaled = (1.0, 1.0, 1.0, 0.0, 0.0, 0.0)
-    backends.kernels(backend, "color").log_affine(
+    KERNELS.primitives(backend).log_affine(
         images, out, ones, 0 * ones, matrix, None, space, unscaled
     )
     assert error(out, exact.clamp(0, 255)) < 0.501

@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from hpkern._runtime import devices, triton_launch
-from hpkern.ops.cam.triton_resize import extrema_kernel, render_kernel
+from hpkern.ops.cam.triton.resize import extrema_kernel, render_kernel
 
 # The best overall of four settings on an H100, over eleven 2D and 3D jobs.
 _SUM_TILE = 4096  # channels × positions, halved for several classes

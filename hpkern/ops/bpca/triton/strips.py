@@ -15,7 +15,7 @@ from torch import Tensor
 
 THREADS = tl.constexpr(256)
 WARPS = 8
-STRIP_TAPS = 8  # wider windows take the kernels of triton_wide.py
+STRIP_TAPS = 8  # wider windows take the kernels of wide.py
 
 
 class Strips(NamedTuple):
@@ -36,11 +36,11 @@ def decode(numbers):
     return [(-1 - number) >> 1 for number in numbers]
 
 
-def strips_of(x: Tensor, other: Tensor | None = None, most_bytes: int = 128) -> Strips:
+def strips_of(x: Tensor, other: Tensor | None = None, max_bytes: int = 128) -> Strips:
     """The widest strips that suit x and, if given, another tensor of its shape."""
     other = x if other is None else other
     aligned = (x.data_ptr() | other.data_ptr()) % 16 == 0
-    return _strips(x.shape, x.stride(), other.stride(), x.element_size(), aligned, most_bytes)
+    return _strips(x.shape, x.stride(), other.stride(), x.element_size(), aligned, max_bytes)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -50,11 +50,11 @@ def _strips(
     others: tuple[int, ...],
     itemsize: int,
     aligned: bool,
-    most_bytes: int,
+    max_bytes: int,
 ) -> Strips:
     taps, blocks, pair = math.prod(shape[5:]), 1, 1
     for width in (2, 1) if aligned and taps <= STRIP_TAPS else ():
-        wanted = min(16 // width, most_bytes // triton.next_power_of_2(taps)) // itemsize
+        wanted = min(16 // width, max_bytes // triton.next_power_of_2(taps)) // itemsize
         if all(_is_packed(shape, each, wanted, width) for each in (strides, others)):
             blocks, pair = wanted, width
             break

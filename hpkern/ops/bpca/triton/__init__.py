@@ -3,10 +3,8 @@
 from torch import Tensor
 
 from hpkern._runtime.triton_launch import launch
-from hpkern.ops.bpca import triton_passes as passes
-from hpkern.ops.bpca import triton_solver as solver
-from hpkern.ops.bpca import triton_wide as wide
-from hpkern.ops.bpca.triton_strips import (
+from hpkern.ops.bpca.triton import passes, solver, wide
+from hpkern.ops.bpca.triton.strips import (
     STRIP_TAPS,
     THREADS,
     WARPS,
@@ -30,7 +28,7 @@ def moments(
     j: int,
 ) -> None:
     # Beside 44 sums, a larger strip would spill.
-    strips, (samples, chunks, _) = strips_of(x, most_bytes=64), sums.shape
+    strips, (samples, chunks, _) = strips_of(x, max_bytes=64), sums.shape
     if strips.taps <= STRIP_TAPS:
         launch(
             passes.moments_kernel, (samples * chunks,), x, block_layout(x, strips), strips.sizes,
@@ -96,20 +94,20 @@ def expand(
     offset: Tensor | None,
     x: Tensor | None,
     mean: Tensor | None,
-    twist: Tensor | None,
+    eigvec_grad: Tensor | None,
 ) -> None:
     strips = strips_of(out, x)
     rest = out.shape[0], g, score_layout(g, strips), components, _basis(components, j), offset, x
     if strips.taps <= STRIP_TAPS:
         launch(
             passes.expand_kernel, _sweep(out, strips), out, block_layout(out, strips), strips.sizes,
-            *rest, block_layout(x, strips), mean, twist, strips.blocks, strips.pair,
+            *rest, block_layout(x, strips), mean, eigvec_grad, strips.blocks, strips.pair,
             num_warps=WARPS,
         )  # fmt: skip
     else:
         launch(
             wide.wide_expand_kernel, _sweep(out, strips), out, _wide_layout(out), strips.sizes,
-            strips.taps, *rest, _wide_layout(x), mean, twist, num_warps=WARPS,
+            strips.taps, *rest, _wide_layout(x), mean, eigvec_grad, num_warps=WARPS,
         )  # fmt: skip
 
 
@@ -137,20 +135,20 @@ def update(
     )  # fmt: skip
 
 
-def adjoint(
+def solve_backward(
     sums: Tensor,
     spectrum: Tensor,
     j: int,
     count: int,
     grad_mean: Tensor | None,
     grad_vector: Tensor | None,
-    twist: Tensor,
+    eigvec_grad: Tensor,
     offset: Tensor,
 ) -> None:
-    groups, taps = twist.shape
+    groups, taps = eigvec_grad.shape
     launch(
-        solver.adjoint_kernel, (groups,), sums, sums.shape[1], spectrum, j, count, grad_mean,
-        grad_vector, twist, offset, taps, _padded(taps), num_warps=WARPS,
+        solver.solve_backward_kernel, (groups,), sums, sums.shape[1], spectrum, j, count, grad_mean,
+        grad_vector, eigvec_grad, offset, taps, _padded(taps), num_warps=WARPS,
     )  # fmt: skip
 
 

@@ -1,6 +1,6 @@
 """The Triton passes for windows of up to 8 values (csrc/bpca/kernels.h says what each computes).
 
-Each reads its inputs and writes its outputs once, in strips (triton_strips.py). A thread adds at
+Each reads its inputs and writes its outputs once, in strips (strips.py). A thread adds at
 most 256 blocks in float32; the program adds its threads in float64. `basis` is (1 if each sample
 has its own basis or else 0, components per basis, component).
 """
@@ -8,7 +8,7 @@ has its own basis or else 0, components per basis, component).
 import triton
 import triton.language as tl
 
-from hpkern.ops.bpca.triton_strips import (
+from hpkern.ops.bpca.triton.strips import (
     THREADS,
     chunk_of,
     coefficients,
@@ -224,7 +224,7 @@ def project_kernel(
 @triton.jit(do_not_specialize=["samples"])
 def expand_kernel(
     out_ptr, out_layout, sizes, samples, g_ptr, g_layout, components_ptr, basis, offset_ptr, x_ptr,
-    x_layout, mean_ptr, twist_ptr, V: tl.constexpr, PAIR: tl.constexpr,
+    x_layout, mean_ptr, eigvec_grad_ptr, V: tl.constexpr, PAIR: tl.constexpr,
 ):  # fmt: skip
     K: tl.constexpr = (len(out_layout) - 5) * PAIR
     extent = decode(sizes)
@@ -235,16 +235,19 @@ def expand_kernel(
         blocks = read_blocks(x_ptr, decode(x_layout), sample, position, V, PAIR)
     mean, vector = _basis_of(mean_ptr, components_ptr, basis, sample, K)
     group = sample * decode(basis)[0]
-    offset, twist = coefficients(offset_ptr, group, K), coefficients(twist_ptr, group, K)
+    offset, eigvec_grad = (
+        coefficients(offset_ptr, group, K),
+        coefficients(eigvec_grad_ptr, group, K),
+    )
 
     expanded = ()
     for v in tl.static_range(V):
         along, rest = widen(weights[v]), offset
         if x_ptr is not None:
-            along += _dot(blocks[v], mean, twist)
+            along += _dot(blocks[v], mean, eigvec_grad)
             score, rest = _dot(blocks[v], mean, vector), ()
             for tap in tl.static_range(K):
-                rest += (score * twist[tap] + offset[tap],)
+                rest += (score * eigvec_grad[tap] + offset[tap],)
         block = ()
         for tap in tl.static_range(K):
             block += (along * vector[tap] + rest[tap],)

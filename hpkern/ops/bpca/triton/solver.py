@@ -7,7 +7,7 @@ csrc/bpca/solver.h.
 import triton
 import triton.language as tl
 
-_MOST_SWEEPS = tl.constexpr(30)
+_MAX_SWEEPS = tl.constexpr(30)
 _MERGE_VALUES = tl.constexpr(4096)  # partial sums that a program loads at once
 
 
@@ -52,7 +52,7 @@ def _diagonalise(matrix, ORDER: tl.constexpr):
     row, column = tl.broadcast(index[:, None], index[None, :])
     vectors = (row == column).to(tl.float64)
     sweep, unsettled = tl.zeros((), tl.int32), tl.full((), 1.0, tl.float64)
-    while (unsettled > 1e-10) & (sweep < _MOST_SWEEPS):
+    while (unsettled > 1e-10) & (sweep < _MAX_SWEEPS):
         largest = tl.zeros((ORDER, ORDER), tl.float64)
         mask = tl.full((), 1, tl.int32)
         while mask < ORDER:
@@ -63,9 +63,9 @@ def _diagonalise(matrix, ORDER: tl.constexpr):
             own = tl.gather(matrix, column, 0)
             off = 2 * tl.gather(tl.gather(beside, column, 0), lower, 1)
             spread = tl.gather(own, upper, 1) - tl.gather(own, lower, 1)
-            turns = tl.abs(off) > 1e-30
-            inverse = tl.rsqrt(tl.where(turns, spread * spread + off * off, 1.0))
-            squared = tl.where(turns, 0.5 + 0.5 * tl.abs(spread) * inverse, 1.0)
+            rotates = tl.abs(off) > 1e-30
+            inverse = tl.rsqrt(tl.where(rotates, spread * spread + off * off, 1.0))
+            squared = tl.where(rotates, 0.5 + 0.5 * tl.abs(spread) * inverse, 1.0)
             secant = tl.rsqrt(squared)
             cosine = squared * secant
             sine = tl.where((spread < 0) == (column == lower), 0.5, -0.5) * off * inverse * secant
@@ -91,10 +91,10 @@ def _decompose(
     varies = finite & (trace > 0)
     values, vectors = _diagonalise(tl.where(varies, covariance / trace, 0.0), ORDER)
 
-    lean = tl.sum(vectors / (row + 1).to(tl.float64), 0)
+    weighted_sum = tl.sum(vectors / (row + 1).to(tl.float64), 0)
     first = tl.min(tl.where(tl.abs(vectors) > 1e-3, row, ORDER), 0)
     first_large = tl.sum(tl.where(row == first[None, :], vectors, 0.0), 0)
-    flips = tl.where(tl.abs(lean) > 1e-6, lean, first_large) < 0
+    flips = tl.where(tl.abs(weighted_sum) > 1e-6, weighted_sum, first_large) < 0
     uniform = 1.0 / tl.sqrt(tl.full((), K, tl.float64)) + (trace - trace)  # NaN unless finite
     vectors = tl.where(varies, tl.where(flips[None, :], -vectors, vectors), uniform)
 
@@ -145,8 +145,8 @@ def update_kernel(
 
 
 @triton.jit(do_not_specialize=["rows", "component", "count"])
-def adjoint_kernel(
-    sums_ptr, rows, spectrum_ptr, component, count, grad_mean_ptr, grad_vector_ptr, twist_ptr,
+def solve_backward_kernel(
+    sums_ptr, rows, spectrum_ptr, component, count, grad_mean_ptr, grad_vector_ptr, eigvec_grad_ptr,
     offset_ptr, K: tl.constexpr, ORDER: tl.constexpr,
 ):  # fmt: skip
     group, index = tl.program_id(0).to(tl.int64), tl.arange(0, ORDER)
@@ -159,18 +159,22 @@ def adjoint_kernel(
     vector = tl.load(spectrum_ptr + (1 + component) * K + index, live, 0.0)
 
     total = _merge(sums_ptr, rows, 2 * K + 1, 4 * ORDER)
-    pull, shift = _pick(total, index), -_pick(total, index * 0 + 2 * K) * vector
+    grad, shift = _pick(total, index), -_pick(total, index * 0 + 2 * K) * vector
     if grad_vector_ptr is not None:
-        pull += tl.load(grad_vector_ptr + own, live, 0.0)
+        grad += tl.load(grad_vector_ptr + own, live, 0.0)
     if grad_mean_ptr is not None:
         shift += tl.load(grad_mean_ptr + own, live, 0.0)
 
-    NOISE: tl.constexpr = 1e-6 if twist_ptr.dtype.element_ty == tl.float64 else 1e-4
+    NOISE: tl.constexpr = 1e-6 if eigvec_grad_ptr.dtype.element_ty == tl.float64 else 1e-4
     top = tl.where(top != 0, top, 1.0)
     gap = (value - values) / top
-    weights = tl.sum(vectors * pull[None, :], 1) * gap / (gap * gap + NOISE * NOISE) / top
-    twist = tl.sum(weights[:, None] * vectors, 0) / count.to(tl.float64)
-    if twist_ptr.dtype.element_ty != tl.float64:  # it can overflow where the gradient does not
-        twist = tl.where(tl.abs(twist) > 3e38, tl.where(twist < 0, -3e38, 3e38), twist)
-    tl.store(twist_ptr + own, twist, live)
+    weights = tl.sum(vectors * grad[None, :], 1) * gap / (gap * gap + NOISE * NOISE) / top
+    eigvec_grad = tl.sum(weights[:, None] * vectors, 0) / count.to(tl.float64)
+    if (
+        eigvec_grad_ptr.dtype.element_ty != tl.float64
+    ):  # it can overflow where the gradient does not
+        eigvec_grad = tl.where(
+            tl.abs(eigvec_grad) > 3e38, tl.where(eigvec_grad < 0, -3e38, 3e38), eigvec_grad
+        )
+    tl.store(eigvec_grad_ptr + own, eigvec_grad, live)
     tl.store(offset_ptr + own, shift / count.to(tl.float64), live)

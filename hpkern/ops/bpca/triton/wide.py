@@ -2,13 +2,13 @@
 
 A thread takes one block at a time and reads it value by value; sums are float64 throughout. A
 layout is the eight strides of the blocks, then the window's height and width. Other arguments are
-as in triton_passes.py.
+as in passes.py.
 """
 
 import triton
 import triton.language as tl
 
-from hpkern.ops.bpca.triton_strips import (
+from hpkern.ops.bpca.triton.strips import (
     THREADS,
     chunk_of,
     decode,
@@ -144,7 +144,7 @@ def wide_project_kernel(
 @triton.jit(do_not_specialize=["taps", "samples"])
 def wide_expand_kernel(
     out_ptr, out_layout, sizes, taps, samples, g_ptr, g_layout, components_ptr, basis, offset_ptr,
-    x_ptr, x_layout, mean_ptr, twist_ptr,
+    x_ptr, x_layout, mean_ptr, eigvec_grad_ptr,
 ):  # fmt: skip
     layout, extent = decode(out_layout), decode(sizes)
     per_sample, rank, component = decode(basis)
@@ -155,7 +155,7 @@ def wide_expand_kernel(
     if x_ptr is not None:
         source = decode(x_layout)
         block_ptr = x_ptr + start_of(source, sample, position)
-        along += _dot(block_ptr, source, taps, mean_ptr, group, twist_ptr, group)
+        along += _dot(block_ptr, source, taps, mean_ptr, group, eigvec_grad_ptr, group)
         score = _dot(block_ptr, source, taps, mean_ptr, group, components_ptr, row)
 
     target_ptr = out_ptr + start_of(layout, sample, position)
@@ -164,6 +164,6 @@ def wide_expand_kernel(
         value = along * _coefficient(components_ptr, row, taps, tap)
         value += _coefficient(offset_ptr, group, taps, tap)
         if x_ptr is not None:
-            value += score * _coefficient(twist_ptr, group, taps, tap)
+            value += score * _coefficient(eigvec_grad_ptr, group, taps, tap)
         tl.store(target_ptr + _tap_offset(layout, tap), value, strip < extent[3])
         tap += 1

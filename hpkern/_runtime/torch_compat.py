@@ -1,0 +1,93 @@
+"""Every private PyTorch API that hpkern uses, each behind a function that says what it answers.
+
+tests/runtime/test_torch_compat.py checks them, and CI runs it on the oldest and newest PyTorch.
+"""
+
+import sys
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+Function = TypeVar("Function", bound=Callable[..., object])
+
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
+
+def is_tracing() -> bool:
+    """Whether torch.compile, torch.export or torch.jit.trace is recording a graph."""
+    return torch.compiler.is_compiling() or torch._C._is_tracing()
+
+
+def is_exporting() -> bool:
+    """Whether the graph being recorded will leave this process, by torch.export or jit.trace."""
+    # In PyTorch 2.11 the public torch.compiler.is_exporting() is also true under torch.compile.
+    return torch.compiler._is_exporting_flag or torch.jit.is_tracing()
+
+
+def in_dispatch_mode() -> bool:
+    """Whether a TorchDispatchMode, such as FakeTensorMode, is watching operator calls."""
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
+def in_function_transform() -> bool:
+    """Whether forward-mode differentiation or a torch.func transform is under way."""
+    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+
+
+def in_backward_pass() -> bool:
+    """True while autograd runs, which is when gradient checkpointing repeats a forward pass."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def may_be_recomputed() -> bool:
+    """Whether this may be the forward pass of a checkpointed region.
+
+    Non-reentrant checkpointing installs saved-tensor hooks. The reentrant kind runs its region
+    inside an autograd.Function, which turns forward-mode differentiation off.
+    """
+    has_hooks = torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+    in_function = not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+    return has_hooks or in_function
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether the tensor's values are simply those in memory at its address."""
+    return (
+        type(tensor) in _PLAIN_TYPES
+        and torch._C._has_storage(tensor)
+        and not (tensor.is_meta or tensor.is_neg() or tensor._is_zerotensor())
+    )
+
+
+def constant_when_compiled(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, without the seconds that importing Dynamo takes."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def current_cuda_device() -> int:
+    """`torch.cuda.current_device`, without its initialisation checks."""
+    return torch._C._cuda_getDevice()
+
+
+def current_cuda_stream(device_index: int) -> int:
+    """The address of the device's current stream, read as Inductor's generated code reads it."""
+    return torch._C._cuda_getCurrentRawStream(device_index)
+
+
+def keep_gpu_busy(cycles: int) -> None:
+    """Queue a kernel that only waits, so that a benchmark's launches can line up behind it."""
+    torch.cuda._sleep(cycles)
+
+
+def cpu_has_bfloat16() -> bool:
+    """Whether the processor has instructions for bfloat16 dot products."""
+    return bool(torch.cpu._is_avx512_bf16_supported())
+
+
+def compiler_is_imported() -> bool:
+    """If not, nothing is compiled, and asking torch.compiler would cost seconds of importing."""
+    return "torch._dynamo" in sys.modules
