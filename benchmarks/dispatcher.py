@@ -1,4 +1,4 @@
-"""What PyTorch's dispatcher would add to small calls, were `Operator._dispatch` not to skip it.
+"""What PyTorch's dispatcher would add to small calls, were `Operator.__call__` not to skip it.
 
 python -m benchmarks.dispatcher
 """

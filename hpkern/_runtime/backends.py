@@ -134,22 +134,24 @@ def unavailable_reason(backend: str, device: torch.device | None = None) -> str 
 
 def clear_caches() -> None:
     """Forget what was found and loaded. For tests that stand one back end in for another."""
-    for cache in _can_run_on_gpu, _resolve, _load:
+    for cache in _find_kernels, _resolve, _load:
         cache.cache_clear()
 
 
 @torch_compat.constant_when_compiled
 def _has_kernels(backends: tuple[str, ...], device: torch.device) -> bool:
-    # A CPU extension that cannot load is a broken install, which the operator will report.
-    if device.type in ("cpu", "meta"):
-        return "cpu" in backends
-    return device.type == "cuda" and _can_run_on_gpu(backends, device)
+    """Dynamo would look through a cache at the function inside, so the cache is one call down."""
+    return _find_kernels(backends, device)
 
 
 @functools.cache
-def _can_run_on_gpu(backends: tuple[str, ...], device: torch.device) -> bool:
-    is_rocm = torch.version.hip is not None
-    return not is_rocm and any(not unavailable_reason(each, device) for each in backends)
+def _find_kernels(backends: tuple[str, ...], device: torch.device) -> bool:
+    # A CPU extension that cannot load is a broken install, which the operator will report.
+    if device.type in ("cpu", "meta"):
+        return "cpu" in backends
+    if device.type != "cuda" or torch.version.hip is not None:
+        return False
+    return any(not unavailable_reason(each, device) for each in backends)
 
 
 @functools.cache

@@ -57,13 +57,17 @@ class Operator(Generic[Arguments, Result]):
         schema = torch.library.infer_schema(implementation, mutates_args=mutates)
         _LIBRARY.define(name + schema)
         _LIBRARY.impl(name, implementation, "CompositeExplicitAutograd")
+        parameters = inspect.signature(implementation).parameters.values()
         self.name = name
         self.overload = getattr(torch.ops.hpkern, name).default
         self.__doc__ = implementation.__doc__
         self._implementation: Callable[..., Result] = implementation
         self._backward: Callable[..., Any] = self._refuse_backward
         self._setup_context: Callable[..., None] = lambda ctx, inputs, output: None
-        self._autograd_function = None if mutates else self._connect_to_autograd()
+        self._defaults = [each.default for each in parameters]
+        self._mutates = bool(mutates)
+        if not mutates:
+            self._connect_to_autograd()
 
     def register_fake(self, fake: Callable[..., Result]) -> None:
         """`fake` allocates the same outputs, strides included, without computing them."""
@@ -77,32 +81,30 @@ class Operator(Generic[Arguments, Result]):
         self._setup_context = setup_context or self._setup_context
 
     def __call__(self, *arguments: Arguments.args, **_: Arguments.kwargs) -> Result:
-        if torch_compat.is_tracing():
-            return self.overload(*arguments)
-        if self._autograd_function is not None and _is_differentiated(arguments):
-            return self._autograd_function.apply(*arguments)
-        return self._dispatch(*arguments)
-
-    def _dispatch(self, *arguments: Any) -> Result:
         """Call the operator. This is the one place that goes around PyTorch's dispatcher.
 
-        For plain tensors all that the dispatcher does is call the implementation. But it crosses
-        between C++ and Python four times to get there, which costs as much as the kernels of a
-        small input. `python -m benchmarks.dispatcher` measures it.
+        For plain tensors in eager mode, all that the dispatcher does is attach the derivative and
+        call the implementation. But it crosses between C++ and Python four times to get there,
+        which costs as much as a small input's kernels; see `python -m benchmarks.dispatcher`.
         """
-        if _needs_dispatcher(arguments):
+        if torch_compat.is_tracing():
             return self.overload(*arguments)
+        if torch_compat.in_function_transform() and not self._mutates:
+            return self._transformable.apply(*arguments)
+        if torch_compat.in_dispatch_mode():
+            return self.overload(*arguments)
+        requires_grad = False
+        for argument in arguments:
+            if isinstance(argument, Tensor):
+                if not torch_compat.is_plain(argument):
+                    return self.overload(*arguments)
+                requires_grad = requires_grad or argument.requires_grad
+        if requires_grad and torch.is_grad_enabled() and not self._mutates:
+            return self._differentiable.apply(*arguments, *self._defaults[len(arguments) :])
         return self._implementation(*arguments)
 
-    def _connect_to_autograd(self) -> type[torch.autograd.Function]:
-        """Give the derivative to the dispatcher, for graphs, and to a Function, for eager calls.
-
-        The dispatcher's registration alone would not do: torch.func refuses it, and forward-mode
-        differentiation drops its tangents without an error.
-        """
-
-        def forward(*arguments: Any) -> Result:
-            return self._dispatch(*arguments)
+    def _connect_to_autograd(self) -> None:
+        """Give the derivative to the dispatcher, to the way around it, and to torch.func."""
 
         def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Result) -> None:
             self._setup_context(ctx, inputs, output)
@@ -110,18 +112,28 @@ class Operator(Generic[Arguments, Result]):
         def backward(ctx: Any, *grads: Tensor) -> Any:
             return self._backward(ctx, *grads)
 
+        def direct_forward(ctx: Any, *arguments: Any) -> Result:
+            output = self._implementation(*arguments)
+            self._setup_context(ctx, arguments, output)
+            return output
+
+        def dispatched_forward(*arguments: Any) -> Result:
+            return self.overload(*arguments)
+
         torch.library.register_autograd(
             self.overload, backward, setup_context=setup_context, lib=_LIBRARY
         )
-        # Function.apply fills in defaults from the signature, as the dispatcher does.
-        forward.__signature__ = inspect.signature(self._implementation)  # type: ignore[attr-defined]
-        members = {
-            "forward": staticmethod(forward),
-            "setup_context": staticmethod(setup_context),
-            "backward": staticmethod(backward),
-            "generate_vmap_rule": True,
-        }
-        return type(self.name, (torch.autograd.Function,), members)
+        self._differentiable = _autograd_function(
+            self.name, forward=direct_forward, backward=backward
+        )
+        # torch.func refuses the dispatcher's derivative, and forward-mode differentiation would
+        # drop its tangents without an error. They need a Function with `setup_context`, which is
+        # too slow for every call since it looks up the signature's defaults.
+        dispatched_forward.__signature__ = inspect.signature(self._implementation)  # type: ignore[attr-defined]
+        self._transformable = _autograd_function(
+            self.name, forward=dispatched_forward, setup_context=setup_context, backward=backward
+        )
+        self._transformable.generate_vmap_rule = True
 
     def _refuse_backward(self, *_: Any) -> NoReturn:
         raise RuntimeError(
@@ -129,16 +141,6 @@ class Operator(Generic[Arguments, Result]):
         )
 
 
-def _is_differentiated(arguments: tuple[Any, ...]) -> bool:
-    if torch.is_grad_enabled():
-        for argument in arguments:
-            if isinstance(argument, Tensor) and argument.requires_grad:
-                return True
-    return torch_compat.in_function_transform()
-
-
-def _needs_dispatcher(arguments: tuple[Any, ...]) -> bool:
-    for argument in arguments:
-        if isinstance(argument, Tensor) and not torch_compat.is_plain(argument):
-            return True
-    return torch_compat.in_dispatch_mode()
+def _autograd_function(name: str, **methods: Callable[..., Any]) -> type[torch.autograd.Function]:
+    members = {key: staticmethod(method) for key, method in methods.items()}
+    return type(name, (torch.autograd.Function,), members)

@@ -224,7 +224,9 @@ def _bpca_layer(
 
 def _needs_registering(layer: nn.Module, where: list[places.Place]) -> bool:
     """Buffers in a plain list would miss `state_dict`, `to` and `eval`."""
-    return getattr(layer, "track_running_stats", False) and not any(place.registered for place in where)
+    return getattr(layer, "track_running_stats", False) and not any(
+        place.registered for place in where
+    )
 
 
 def _device(*modules: nn.Module) -> torch.device | None:

@@ -25,6 +25,8 @@ class PoolingPlan(NamedTuple):
         encoded: `sampling`, as the operators take it.
     """
 
+    batch: int
+    channels: int
     counts: tuple[int, ...]
     sampling: Sampling
     encoded: tuple[int, ...]
@@ -138,7 +140,7 @@ def plan_pooling(
             )
     tiles = _tiles_from_corner(window) and (not ceil_mode or _fits(window, counts, shape[2:]))
     sampling = Sampling(window) if tiles else Sampling(window, True, ceil_mode)
-    return PoolingPlan(counts, sampling, sampling.encode())
+    return PoolingPlan(shape[0], shape[1], counts, sampling, sampling.encode())
 
 
 @cached
@@ -160,7 +162,7 @@ def plan_unpooling(
     groups = mean[:-dims]
     rank = components[-dims - 1] if len(components) > dims else 0
     if not (
-        rank > 0
+        0 < rank <= window.taps
         and len(groups) < len(SCOPES)
         and mean == (*groups, *block)
         and components == (*groups, rank, *block)

@@ -249,14 +249,13 @@ def _pool(
 ) -> Tensor | tuple[Tensor, Basis]:
     checks.check_is_tensor(input)
     plan = checks.plan_pooling(input.shape, input.dtype, dims, *window, ceil_mode, scope, rank)
-    if torch_compat.is_exporting() and _in_onnx_export():
+    if torch_compat.is_tracing() and _in_onnx_export():
         raise RuntimeError(
             "ONNX has no eigen-solve, so it cannot find each input's basis. Train the BPCA layers "
             "with track_running_stats=True and export in eval mode: they are then convolutions"
         )
     x = _as_volumes(input, dims)
-    (batch, channels, *_), channels_last = x.shape, is_channels_last(x)
-    backend = _select_backend(x, rank, backend)
+    backend, channels_last = _select_backend(x, rank, backend), is_channels_last(x)
     x, kernel = _tile_if_needed(_widen(x, rank), plan, backend)
     if scope == "channel":
         x = _channels_as_samples(x, 1)
@@ -266,12 +265,13 @@ def _pool(
     else:
         y, mean, components, _ = operators.pool(x, kernel, shared, rank, basis_grad, backend)
     if scope == "channel":
-        y = y.reshape(batch, channels * rank, *plan.counts)
+        y = y.reshape(plan.batch, plan.channels * rank, *plan.counts)
 
     y = _like_input(y, input, dims, channels_last)
     if not return_basis:
         return y
-    groups, block = (batch, channels)[: SCOPES.index(scope)], plan.sampling.window.kernel[-dims:]
+    groups = (plan.batch, plan.channels)[: SCOPES.index(scope)]
+    block = plan.sampling.window.kernel[-dims:]
     return y, Basis(mean.view(*groups, *block), components.view(*groups, rank, *block))
 
 

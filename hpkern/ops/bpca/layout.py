@@ -46,6 +46,7 @@ class BlockLayout:
             )
         self.sampling = Sampling.decode(kernel)
         window = self.sampling.window
+        checks.check_options(window, "sample", rank)
         batch, channels, *_ = checks.volume_shape(shape, dtype, 3)
         counts = checks.count_blocks(shape, 3, window, self.sampling.ceil_mode)
 

@@ -14,7 +14,7 @@ from hpkern._runtime import torch_compat
 from hpkern._runtime.memory import new_empty, with_huge_pages
 from hpkern._runtime.operators import operator
 from hpkern._runtime.validation import check_tensor
-from hpkern.ops.bpca import algebra, checks, rescaling
+from hpkern.ops.bpca import algebra, rescaling
 from hpkern.ops.bpca.layout import BlockLayout, block_layout, layout_of
 from hpkern.ops.bpca.primitives import KERNELS, Blocks, Solver
 from hpkern.ops.bpca.tiling import add_margins, is_channels_last
@@ -28,7 +28,6 @@ def pool(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Return the scores, the mean, the components, and the spectrum for the backward pass."""
     backend, layout = KERNELS.resolve(backend, x), layout_of(x, kernel, rank)
-    checks.check_options(layout.sampling.window, "sample", rank)
     y, mean, components, spectrum = _pool_unscaled(x, layout, shared, backend)
     # The first spectrum is kept, so that the backward pass finds the same scale.
     if (scale := rescaling.scale_for(x, spectrum)) is not None:
@@ -123,10 +122,9 @@ def pool_backward(
     """The input's gradient, through the scores and through the basis."""
     layout = layout_of(x, kernel, _rank(components))
     groups, taps = _check_basis(layout, mean, components), layout.taps
-    checks.check_options(layout.sampling.window, "sample", layout.rank)
     check_tensor(grad, "the scores", layout.scores_shape, x.dtype)
     check_tensor(grad_mean, "grad_mean", (groups, taps), layout.real_dtype)
-    check_tensor(grad_components, "grad_components", components.shape, layout.real_dtype)
+    check_tensor(grad_components, "grad_components", (groups, layout.rank, taps), layout.real_dtype)
     check_tensor(spectrum, "spectrum", (groups, 1 + taps, taps), torch.float64)
     backend = KERNELS.resolve(
         backend, x, grad, components, mean, spectrum, grad_mean, grad_components
