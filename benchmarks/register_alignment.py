@@ -12,9 +12,8 @@ from pathlib import Path
 
 import numpy as np
 
-from hpkern.data.itk_fields import apply_field
-from hpkern.data.volume_sets import find_volumes
-from hpkern.data.volumes import Grid, resample
+from hpkern.data.volumes import Grid, find_volumes, resample
+from hpkern.data.volumes.itk_fields import apply_field
 from hpkern.recipes.registration.predict import align_pair, mean_dice, register
 from hpkern.recipes.registration.trained import load_registrar
 

@@ -14,9 +14,8 @@ import torch
 import torch.nn.functional as F
 
 from benchmarks import plain_commands
-from hpkern.data.itk_fields import apply_field, write_field
-from hpkern.data.volume_files import read_labels, read_volume, write_volume
-from hpkern.data.volumes import Grid, normalize, resample
+from hpkern.data.volumes import Grid, normalize, read_labels, read_volume, resample, write_volume
+from hpkern.data.volumes.itk_fields import apply_field, write_field
 from hpkern.recipes.registration.alignment import find_alignment
 from hpkern.recipes.registration.predict import mean_dice
 
@@ -53,7 +52,7 @@ compare(
 compare("Affine alignment", align, itk_align)
 aligned, affine = Grid(fixed.grid.shape, align() @ fixed.affine), itk_align()
 found = sitk.GetArrayFromImage(by_itk(itk_labels, affine, sitk.sitkNearestNeighbor)).T
-placed = resample(labels, aligned), truth.to(torch.from_numpy(found))
+placed = resample(labels, aligned), truth.with_values(torch.from_numpy(found))
 print("  Dice: {:.3f} and {:.3f}".format(*(mean_dice(each, truth, labels) for each in placed)))
 compare("Apply that map", lambda: resample(moving, aligned), lambda: by_itk(itk_moving, affine))
 
@@ -65,7 +64,7 @@ with tempfile.TemporaryDirectory() as folder:
         lambda: sitk.WriteImage(itk_moving, path),
     )
     torch.manual_seed(0)
-    field = fixed.to(
+    field = fixed.with_values(
         F.interpolate(3 * torch.randn(1, 3, 8, 8, 8), fixed.grid.shape, mode="trilinear")[0]
     )
     write_field(path, field)

@@ -25,7 +25,8 @@ def segment(
 ) -> None:
     """Label a new volume, in its own grid, with a trained U-Net."""
     from hpkern._files import Outputs, check_suffix
-    from hpkern.data.volume_files import WRITTEN_SUFFIXES, read_volume, write_volume
+    from hpkern.data.volumes import read_volume, write_volume
+    from hpkern.data.volumes.formats import WRITTEN_SUFFIXES
 
     check_suffix(out, WRITTEN_SUFFIXES)
     outputs = Outputs([out], inputs=[image], overwrite=overwrite)

@@ -1,1 +1,5 @@
-"""Reading images and data sets. Needs the recipes extra."""
+"""Reading the user's files.
+
+`volumes` and `images` are built alike: files.py reads one file, and layouts/ finds the files of a
+data set. The modules beside them serve both.
+"""

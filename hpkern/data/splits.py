@@ -12,7 +12,7 @@ import numpy as np
 VALIDATION_SHARE = 0.2
 _LARGEST_VALIDATION_SHARE = 0.4  # coarse groups can overshoot; past this, training needs them more
 _GOOD_ENOUGH = 0.05  # mean error in the classes' shares; insisting on less makes all seeds alike
-_MOST_DEALS = 64
+_MAX_DEALS = 64
 _GROUPS_IN_ALL_DEALS = 2000  # with many groups, one deal is as good as another
 
 
@@ -141,7 +141,7 @@ def _best_deal(
         )
 
     deals = []
-    for _ in range(min(_MOST_DEALS, 1 + _GROUPS_IN_ALL_DEALS // len(counts))):
+    for _ in range(min(_MAX_DEALS, 1 + _GROUPS_IN_ALL_DEALS // len(counts))):
         parts = _deal(counts, pinned, wanted, random)
         if (found := flaws(parts)) == (0, 0, False, 0, _GOOD_ENOUGH):
             return parts

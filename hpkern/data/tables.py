@@ -8,7 +8,7 @@ import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
-MOST_BYTES = 2**29
+MAX_BYTES = 2**29
 _SEPARATORS = ",;\t|"
 _HEADER_WITHIN = 50  # rows that are not empty
 _END = "\0"  # a last line of our own, which a quote that is never closed swallows
@@ -85,8 +85,8 @@ def _inert(cell: object) -> object:
 
 
 def _read_text(path: Path) -> str:
-    if (size := path.stat().st_size) > MOST_BYTES:
-        raise ValueError(f"a table may have {MOST_BYTES:,} bytes at most; {path} has {size:,}")
+    if (size := path.stat().st_size) > MAX_BYTES:
+        raise ValueError(f"a table may have {MAX_BYTES:,} bytes at most; {path} has {size:,}")
     content = path.read_bytes()
     is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:

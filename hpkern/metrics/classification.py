@@ -16,7 +16,7 @@ from sklearn.metrics import confusion_matrix, roc_curve
 from hpkern.metrics.intervals import Estimate, bootstrap
 
 _PER_CLASS = ("precision", "recall", "f1", "auc")
-_MOST_CURVE_POINTS = 200
+_MAX_CURVE_POINTS = 200
 _ENOUGH_GROUPS = 10
 
 
@@ -179,7 +179,7 @@ def _weighted_area(positive: np.ndarray, odds: np.ndarray) -> Callable[[np.ndarr
 
 def _curve(positive: np.ndarray, odds: np.ndarray) -> Curve:
     false, true, _ = roc_curve(positive, odds)
-    kept = np.unique(np.linspace(0, len(false) - 1, _MOST_CURVE_POINTS).round().astype(int))
+    kept = np.unique(np.linspace(0, len(false) - 1, _MAX_CURVE_POINTS).round().astype(int))
     return Curve(false_positive_rate=false[kept].tolist(), true_positive_rate=true[kept].tolist())
 
 

@@ -10,7 +10,7 @@ from scipy import stats
 
 _TAIL = 0.025
 _WEIGHTS_AT_ONCE = 1 << 20
-_LEAST_DEFINED = 0.8  # any one group is missing from a quarter of the resamples or more
+_MIN_DEFINED = 0.8  # any one group is missing from a quarter of the resamples or more
 
 
 class Estimate(TypedDict):
@@ -74,7 +74,7 @@ def bootstrap(
     for name, value in statistics(np.ones((1, len(member_of)))).items():
         values = np.concatenate([[], *(draw[name] for draw in draws)])
         values = values[~np.isnan(values)]
-        enough = len(values) > _LEAST_DEFINED * resamples
+        enough = len(values) > _MIN_DEFINED * resamples
         low, high = np.quantile(values, [tail, 1 - tail]) if enough else (math.nan, math.nan)
         estimates[name] = Estimate(value=float(value[0]), low=float(low), high=float(high))
     return estimates

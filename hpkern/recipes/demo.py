@@ -8,9 +8,9 @@ from hpkern._files import PLOT_SUFFIXES, Outputs, check_suffix
 from hpkern.bench import pool, report
 from hpkern.data.mni152 import CREDIT
 from hpkern.recipes.runner.folder import check_free
+from hpkern.recipes.segmentation.report import pictures
 from hpkern.recipes.segmentation.settings import Settings
 from hpkern.recipes.segmentation.train import train
-from hpkern.reports.segmentation import pictures
 
 TIMED = pool.Problem((1, 32, 80, 96, 112))
 

@@ -6,9 +6,9 @@ import pytest
 import torch
 from PIL import Image
 
-from hpkern.data.image_layouts import find_records
-from hpkern.data.image_sets import ImageSet, load_images
 from hpkern.data.images import read_image, read_mask, resize_image
+from hpkern.data.images.image_set import ImageSet, load_images
+from hpkern.data.images.layouts import find_records
 
 TWO_CLASSES = [f"{label}/{label}{number}.png" for label in "ab" for number in range(4)]
 

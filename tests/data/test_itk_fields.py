@@ -6,9 +6,8 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given
 
-from hpkern.data.itk_fields import apply_field, itk_affine, itk_field, write_field
-from hpkern.data.volume_files import read_labels, read_volume, write_volume
-from hpkern.data.volumes import Volume
+from hpkern.data.volumes import Volume, read_labels, read_volume, write_volume
+from hpkern.data.volumes.itk_fields import apply_field, itk_affine, itk_field, write_field
 from hpkern.models.warping import warp
 from tests.data.volume_samples import affine, centred, grids, itk_resample, noise, save
 

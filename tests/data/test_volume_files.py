@@ -10,8 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from hpkern.data import array_files
-from hpkern.data.volume_files import read_labels, read_volume, write_volume
+from hpkern.data.volumes import read_labels, read_volume, write_volume
+from hpkern.data.volumes.formats import pickles
 from tests.data.volume_samples import affine, grids, noise, save
 
 VALUES = np.arange(120).reshape(4, 5, 6).astype(np.float32)
@@ -26,7 +26,7 @@ def test_what_is_written_reads_back(tmp_path, grid, name):
     assert torch.equal(read_volume(tmp_path / name).values, image.values)
     assert read_volume(tmp_path / name).grid.matches(grid)
     for top in (200, 70_000):
-        labels = image.to((image.values * top).long())
+        labels = image.with_values((image.values * top).long())
         write_volume(tmp_path / name, labels)
         assert torch.equal(read_labels(tmp_path / name).values.long(), labels.values)
 
@@ -49,7 +49,7 @@ def test_results_are_placed_like_their_source_and_not_scaled_like_it(tmp_path):
     source.to_filename(tmp_path / "source.nii")
     image = read_volume(tmp_path / "source.nii")
     assert image.grid.spacing == pytest.approx((0.2, 0.2, 0.3))
-    write_volume(tmp_path / "result.nii", image.to((image.values > 100).long()))
+    write_volume(tmp_path / "result.nii", image.with_values((image.values > 100).long()))
     result = nib.load(tmp_path / "result.nii")
     assert np.array_equal(result.dataobj, 3 * VALUES + 7 > 100)
     for form in ("get_qform", "get_sform"):
@@ -100,7 +100,7 @@ def test_truncated_files_are_refused_by_name(tmp_path, suffix, share):
 def test_a_file_that_ends_early_says_what_it_lacks(tmp_path):
     path = save(tmp_path / "a.nii", np.ones((4, 5, 40), np.float32))
     path.write_bytes(path.read_bytes()[:-1])
-    with pytest.raises(ValueError, match="ends before the last of its 4×5×40 voxels"):
+    with pytest.raises(ValueError, match=r"truncated.*Expected 3200 bytes"):
         read_volume(path)
 
 
@@ -172,7 +172,7 @@ def test_other_files_are_refused_with_the_cause(tmp_path):
 def test_pickled_arrays_load_as_numpy_loads_them(tmp_path, array, axes, protocol):
     content = (array.transpose(axes), array[::2], array)
     (tmp_path / "a.pkl").write_bytes(pickle.dumps(content, protocol))
-    np.testing.assert_equal(array_files.read_pickle(tmp_path / "a.pkl"), list(content))
+    np.testing.assert_equal(pickles.read_pickle(tmp_path / "a.pkl"), list(content))
 
 
 def test_pickles_run_no_code(tmp_path):

@@ -9,15 +9,14 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hpkern.data.volume_files import read_volume
-from hpkern.data.volume_sets import (
-    Case,
-    Prepared,
-    VolumeSet,
+from hpkern.data.volumes import (
     check_volumes,
     find_volumes,
+    read_volume,
     split_volumes,
 )
+from hpkern.data.volumes.cache import CaseCache
+from hpkern.data.volumes.case import Case, VolumeSet
 from tests.data.volume_samples import affine, save
 
 IMAGE = np.arange(120, dtype=np.float32).reshape(4, 5, 6)
@@ -283,7 +282,7 @@ def test_the_cache_is_bounded():
         calls.append(case)
         return {"image": torch.full((100,), float(case))}
 
-    prepared = Prepared(range(5), prepare, cache_bytes=1000)
+    prepared = CaseCache(range(5), prepare, cache_bytes=1000)
     assert [item["image"][0] for _ in range(2) for item in prepared] == [0, 1, 2, 3, 4] * 2
     assert calls == [0, 1, 2, 3, 4, 2, 3, 4]
 

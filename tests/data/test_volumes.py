@@ -5,9 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hpkern.data import volumes
-from hpkern.data.volume_files import write_volume
-from hpkern.data.volumes import Grid, Volume, normalize, resample
+from hpkern.data.volumes import Grid, Volume, normalize, resample, resampling, write_volume
 from tests.data.volume_samples import affine, centred, grids, itk_resample, noise, triples
 
 
@@ -42,10 +40,10 @@ def test_another_spacing_keeps_the_centre_and_loses_no_edge(grid, spacing):
 
 @given(source=grids(), target=grids())
 def test_resampling_is_itks(tmp_path, monkeypatch, source, target):
-    monkeypatch.setattr(volumes, "_SLAB_VOXELS", 50)
+    monkeypatch.setattr(resampling, "_SLAB_VOXELS", 50)
     target = Grid(target.shape, affine(origin=(0.0137, 0.0211, 0.0313)) @ target.affine)  # no ties
     image = noise(source)
-    labels = image.to((image.values * 9).byte())
+    labels = image.with_values((image.values * 9).byte())
     write_volume(tmp_path / "target.nii", noise(target))
     for volume in (image, labels):
         write_volume(tmp_path / "source.nii", volume)
@@ -92,7 +90,7 @@ def test_grids_match_up_to_rounding():
 @given(st.floats(1e-3, 1e6), st.floats(-3, 3))
 def test_normalising_ignores_units(scale, offset):
     image = noise(centred((9, 9, 9)))
-    result = normalize(image.to((image.values + offset) * scale)).values
+    result = normalize(image.with_values((image.values + offset) * scale)).values
     assert (result.min(), result.max()) == (0, 1)
     torch.testing.assert_close(result, normalize(image).values, rtol=0, atol=1e-5)
 

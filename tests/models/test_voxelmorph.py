@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 import hpkern
 from hpkern.bench import registration as plain
 from hpkern.models import convolutions
-from hpkern.models.muon import MuonWithAdam
 from hpkern.models.voxelmorph import VARIANTS, VoxelMorph
 from hpkern.models.warping import warp
+from hpkern.recipes.registration.muon import MuonWithAdam
 from hpkern.recipes.registration.settings import Variant
 
 sizes = st.tuples(*[st.integers(1, 6)] * 3)

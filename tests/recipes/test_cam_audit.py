@@ -7,17 +7,16 @@ import torch
 from PIL import Image
 from torch.nn import functional as F
 
-from hpkern.data.image_sets import load_images
+from hpkern.data.images.image_set import load_images
 from hpkern.data.scratch import Scratch
 from hpkern.metrics.intervals import bootstrap_mean
 from hpkern.models.backbones import Normalize
-from hpkern.recipes.cam_audit import task
+from hpkern.recipes.cam_audit import report, task
 from hpkern.recipes.cam_audit.audit import Audit, HeldOut
 from hpkern.recipes.cam_audit.features import Features
 from hpkern.recipes.cam_audit.settings import Settings
 from hpkern.recipes.cam_audit.train import train
 from hpkern.recipes.classification.predictor import load_predictor
-from hpkern.reports import cam_audit as report
 from tests.commands import invoke, python
 
 TINY = {"backbone": "test_resnet", "pretrained": False, "size": 96, "folds": 3, "epochs": 8}

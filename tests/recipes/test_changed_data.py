@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from hpkern.data.image_sets import load_images
-from hpkern.data.volume_sets import check_volumes, find_volumes
+from hpkern.data.images.image_set import load_images
+from hpkern.data.volumes import check_volumes, find_volumes
 from hpkern.recipes.runner import open_run
 from tests.recipes.toy.settings import Settings
 

@@ -6,10 +6,10 @@ import torch
 from torch import nn
 
 from hpkern.models.backbones import Normalize
+from hpkern.recipes.classification.maps import map_sheet, map_strip
+from hpkern.recipes.classification.report import interval
 from hpkern.recipes.classification.settings import Augment, ClassifierSettings
 from hpkern.recipes.classification.task import ClassificationTask
-from hpkern.reports.classification import interval
-from hpkern.reports.maps import map_sheet, map_strip
 from hpkern.stain import GROUPS
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 from PIL import Image
 
-from hpkern.data.image_records import BREAKHIS_SUBTYPES
+from hpkern.data.images.layouts.public_sets import BREAKHIS_SUBTYPES
 from hpkern.recipes.classification import data
 from hpkern.recipes.classification.predictor import load_predictor
 from hpkern.recipes.mvt_ofml.network import create_network, create_resnet

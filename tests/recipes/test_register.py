@@ -7,8 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from hpkern.data.volume_files import read_labels, read_volume
-from hpkern.data.volumes import resample
+from hpkern.data.volumes import read_labels, read_volume, resample
 from hpkern.recipes.registration import predict
 from hpkern.recipes.registration.trained import Registrar
 from tests.commands import invoke

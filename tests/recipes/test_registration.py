@@ -9,8 +9,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hpkern.data.volume_files import read_volume
-from hpkern.data.volumes import Volume, resample
+from hpkern.data.volumes import Volume, read_volume, resample
 from hpkern.recipes.registration import data as cases
 from hpkern.recipes.registration import pairs
 from hpkern.recipes.registration.placement import Placement

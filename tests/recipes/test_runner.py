@@ -176,7 +176,9 @@ def test_a_machine_that_is_not_there_is_refused(tmp_path, monkeypatch):
 
 
 def test_the_run_is_finished_before_it_prints(tmp_path, monkeypatch):
-    monkeypatch.setattr("hpkern.reports.page.show", lambda _: kill())  # as a closed pipe does
+    monkeypatch.setattr(
+        "hpkern.recipes.reporting.page.show", lambda _: kill()
+    )  # as a closed pipe does
     with pytest.raises(Killed):
         toy.train(Settings(arms="a", steps=1), tmp_path)
     assert load_run(tmp_path, Settings).results and (tmp_path / "report.html").exists()

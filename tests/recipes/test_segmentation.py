@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 import torch
 
-from hpkern.data.volume_sets import Prepared
 from hpkern.data.volumes import Grid
-from hpkern.models.unet import unet
+from hpkern.data.volumes.cache import CaseCache
 from hpkern.recipes.runner import load_run
 from hpkern.recipes.segmentation import data
+from hpkern.recipes.segmentation.network import unet
 from hpkern.recipes.segmentation.segmenter import Segmenter
 from hpkern.recipes.segmentation.settings import Settings
 from hpkern.recipes.segmentation.summary import compare_pools
@@ -109,7 +109,7 @@ def test_patches_move_with_their_labels(tmp_path):
 
 def test_cases_past_the_cache_are_prepared_once(tmp_path):
     calls = []
-    prepared = Prepared([3, 4], lambda n: calls.append(n) or (torch.arange(n),), 0, tmp_path)
+    prepared = CaseCache([3, 4], lambda n: calls.append(n) or (torch.arange(n),), 0, tmp_path)
     assert [item[0].tolist() for item in [*prepared, *prepared]] == 2 * [[0, 1, 2], [0, 1, 2, 3]]
     assert calls == [3, 4]
 

@@ -8,14 +8,14 @@ from typing import Any, get_args
 import torch
 from torch import Tensor
 
-from hpkern.data.image_sets import ImageSet
+from hpkern.data.images.image_set import ImageSet
 from hpkern.explain.relevance import relevance_index
 from hpkern.metrics.intervals import bootstrap_mean
-from hpkern.metrics.localization import Pointing, pointing
+from hpkern.recipes.cam_audit.localization import Pointing, pointing
 from hpkern.recipes.cam_audit.settings import Relevance, Settings
 from hpkern.recipes.classification.outputs import prediction_rows, score_images
 
-_MOST_MAPS_IN_A_PICTURE = 3
+_MAX_MAPS_IN_A_PICTURE = 3
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,7 @@ class Audit:
         for place in sorted(range(len(keys)), key=keys.__getitem__)[: self.settings.gallery]:
             called = [int(each[place]) for each in (self.labels, self.by_network, self.by_maps)]
             ranked = self.relevance[place].argsort(descending=True)[:2].tolist()
-            shown = sorted(list(dict.fromkeys(called + ranked))[:_MOST_MAPS_IN_A_PICTURE])
+            shown = sorted(list(dict.fromkeys(called + ranked))[:_MAX_MAPS_IN_A_PICTURE])
             caption = self._caption(place, called, shown)
             yield self.tested.indices[place], self.tested.raw[place, shown], caption
 

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from hpkern.data.image_sets import ImageSet
+from hpkern.data.images.image_set import ImageSet
 from hpkern.data.scratch import Scratch
 from hpkern.recipes.cam_audit.settings import Settings
 from hpkern.recipes.runner import Run, seeded

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from hpkern.data.splits import Split
-from hpkern.models.probes import Probe, Trunk
+from hpkern.recipes.cam_audit.probes import Probe, Trunk
 from hpkern.recipes.cam_audit.settings import Settings
 
 CURVES = ("training_loss", "validation_loss", "test_accuracy")

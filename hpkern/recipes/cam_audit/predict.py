@@ -5,8 +5,8 @@ from pathlib import Path
 from torch import nn
 
 from hpkern.models.backbones import Classifier, Normalize
-from hpkern.models.probes import ProbeEnsemble, Trunk
 from hpkern.recipes.cam_audit.fold import Fold
+from hpkern.recipes.cam_audit.probes import ProbeEnsemble, Trunk
 from hpkern.recipes.cam_audit.settings import Settings
 from hpkern.recipes.classification.predictor import Predictor
 from hpkern.recipes.runner import check_model, load_run

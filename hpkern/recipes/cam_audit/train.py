@@ -10,17 +10,17 @@ from torch import Tensor, nn
 
 from hpkern.data.splits import Split
 from hpkern.models.backbones import Classifier, Normalize
-from hpkern.models.probes import Trunk
+from hpkern.recipes.cam_audit import report
 from hpkern.recipes.cam_audit.audit import Audit, HeldOut
 from hpkern.recipes.cam_audit.features import Features
 from hpkern.recipes.cam_audit.fold import CURVES, Fold
 from hpkern.recipes.cam_audit.predict import HEADS, TRUNK
+from hpkern.recipes.cam_audit.probes import Trunk
 from hpkern.recipes.cam_audit.settings import Settings
 from hpkern.recipes.cam_audit.task import FoldsTask
 from hpkern.recipes.classification import data, outputs
 from hpkern.recipes.runner import Run, open_run, seeded
 from hpkern.recipes.runner.folder import MODEL
-from hpkern.reports import cam_audit as report
 
 _PAPERS_FLAW = "The maps come from the epoch of the best test accuracy."
 _POOLED_AT_ONCE = 1024

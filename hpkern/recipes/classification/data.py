@@ -4,7 +4,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from hpkern.data.image_sets import ImageSet, load_images
+from hpkern.data.images.image_set import ImageSet, load_images
 from hpkern.data.splits import Split
 from hpkern.recipes.classification.settings import ClassifierSettings, diseased_by_name
 from hpkern.recipes.runner import Run

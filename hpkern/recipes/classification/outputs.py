@@ -8,13 +8,13 @@ from typing import Any
 from PIL import Image
 from torch import Tensor
 
-from hpkern.data.image_sets import ImageSet
 from hpkern.data.images import read_image
+from hpkern.data.images.image_set import ImageSet
 from hpkern.data.tables import write_csv
 from hpkern.metrics.classification import Scores, score
+from hpkern.recipes.classification.maps import map_strip
 from hpkern.recipes.classification.settings import ClassifierSettings
 from hpkern.recipes.runner import Run
-from hpkern.reports.maps import map_strip
 
 
 def score_images(

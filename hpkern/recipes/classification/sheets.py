@@ -7,8 +7,8 @@ from PIL import Image
 
 from hpkern.data.images import read_image, resize_image
 from hpkern.ops.cam.function import cam
+from hpkern.recipes.classification.maps import map_sheet
 from hpkern.recipes.classification.predictor import Predictor
-from hpkern.reports.maps import map_sheet
 
 
 def explain_file(

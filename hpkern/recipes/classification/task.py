@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from hpkern.data.image_sets import ImageSet
+from hpkern.data.images.image_set import ImageSet
 from hpkern.recipes.classification.settings import Augment
 from hpkern.recipes.runner import Plan, Run, Task
 from hpkern.stain.groups import augmentation

@@ -9,14 +9,14 @@ import torch
 from sklearn.manifold import TSNE
 from torch import Tensor
 
-from hpkern.data.image_sets import ImageSet
+from hpkern.data.images.image_set import ImageSet
 from hpkern.metrics.classification import Scores
 from hpkern.metrics.intervals import bootstrap_mean
 from hpkern.recipes.classification.outputs import save_maps, score_images
 from hpkern.recipes.mvt_ofml.task import MutualTask
 from hpkern.recipes.runner import Run
 
-_FEWEST_EMBEDDED, _MOST_EMBEDDED = 4, 2000
+_MIN_EMBEDDED, _MAX_EMBEDDED = 4, 2000
 _MAPS_OF_AN_OUTCOME = 4
 
 
@@ -79,9 +79,9 @@ def _by_patient(
 
 
 def _embed(features: Tensor, labels: Sequence[int], seed: int) -> dict[str, list[Any]] | None:
-    if len(features) < _FEWEST_EMBEDDED or not features.isfinite().all():
+    if len(features) < _MIN_EMBEDDED or not features.isfinite().all():
         return None
-    kept = np.random.default_rng(seed).permutation(len(features))[:_MOST_EMBEDDED]
+    kept = np.random.default_rng(seed).permutation(len(features))[:_MAX_EMBEDDED]
     # The default start, from PCA, divides by zero if all features are alike.
     tsne = TSNE(perplexity=min(30, (len(kept) - 1) / 3), init="random", random_state=seed)
     points = tsne.fit_transform(features.numpy()[kept])

@@ -7,19 +7,19 @@ from typing import Any
 from timm.models import ResNet
 from torch import Tensor
 
-from hpkern.data.image_sets import ImageSet
-from hpkern.data.mixup import Mixup
+from hpkern.data.images.image_set import ImageSet
 from hpkern.data.splits import Split
 from hpkern.recipes.classification import data
 from hpkern.recipes.classification.outputs import prediction_rows, write_predictions
 from hpkern.recipes.classification.task import epoch_plan
+from hpkern.recipes.mvt_ofml.mixup import Mixup
 from hpkern.recipes.mvt_ofml.network import create_network, create_resnet
+from hpkern.recipes.mvt_ofml.report import sections
 from hpkern.recipes.mvt_ofml.settings import Settings
 from hpkern.recipes.mvt_ofml.task import MutualTask
 from hpkern.recipes.mvt_ofml.testing import assess
 from hpkern.recipes.mvt_ofml.variants import Variant
 from hpkern.recipes.runner import Plan, Run, open_run, seeded
-from hpkern.reports.mvt_ofml import sections
 
 _PAPER_FLAWS = "There is no validation set, so any choice among models rests on test scores."
 

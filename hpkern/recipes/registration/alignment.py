@@ -16,11 +16,11 @@ from torch import Tensor
 from hpkern.data.volumes import Volume
 
 # docs/benchmarks.md has the real pairs that these two were chosen on.
-LEAST_AGREEMENT = 0.12
-LEAST_OVERLAP = 0.4
+MIN_AGREEMENT = 0.12
+MIN_OVERLAP = 0.4
 
 _COARSE_VOXELS, _FINE_VOXELS = 16**3, 40**3
-_MOST_STEPS = 40
+_MAX_STEPS = 40
 _LONGEST_STEP, _SHORTEST_STEP = 0.3, 2e-3  # in radians, or shifts that move the image as far
 _TURNS_TRIED = 3
 _TURN_MUST_GAIN = 0.1  # in agreement, to overrule the orientation in the headers
@@ -36,7 +36,7 @@ class Alignment(NamedTuple):
 
     @property
     def is_convincing(self) -> bool:
-        return self.agreement >= LEAST_AGREEMENT and self.overlap >= LEAST_OVERLAP
+        return self.agreement >= MIN_AGREEMENT and self.overlap >= MIN_OVERLAP
 
 
 def assess(moving: Volume, fixed: Volume, matrix: np.ndarray) -> Alignment:
@@ -64,7 +64,7 @@ def find_alignment(moving: Volume, fixed: Volume, centred: np.ndarray) -> Alignm
     if best.is_convincing and not is_turned[0]:
         return best
     other = finished(order[is_turned])
-    lead = other.agreement - best.agreement * (best.overlap >= LEAST_OVERLAP)
+    lead = other.agreement - best.agreement * (best.overlap >= MIN_OVERLAP)
     return other if other.is_convincing and lead > _TURN_MUST_GAIN else best
 
 
@@ -95,7 +95,7 @@ class _Comparison:
     def ranking(self, alignments: np.ndarray) -> np.ndarray:
         """Indices, best first. A sliver can correlate perfectly, so enough overlap comes first."""
         seen, inside = self._seen(alignments)
-        enough = self._overlap(inside) >= LEAST_OVERLAP
+        enough = self._overlap(inside) >= MIN_OVERLAP
         return np.lexsort((-_correlation(seen, inside, self.target), ~enough))
 
     def assess(self, alignment: np.ndarray) -> Alignment:
@@ -128,7 +128,7 @@ class _Comparison:
         best, steps = torch.zeros(2, len(starts), 12)
         scores = torch.full([len(starts)], -torch.inf)
         going = everyone = torch.arange(len(starts))
-        for _ in range(_MOST_STEPS):
+        for _ in range(_MAX_STEPS):
             tried = (best + steps)[going].clamp(-reach, reach)
             seen, inside = self._seen(moved(going, tried))
             target = self.target.expand_as(seen)

@@ -9,9 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hpkern.data import volume_sets
 from hpkern.data.contents import Contents, content_of
-from hpkern.data.volumes import Grid, Volume
+from hpkern.data.volumes import Grid, Volume, check_volumes, find_volumes, split_volumes
+from hpkern.data.volumes.case import Case as FileCase
+from hpkern.data.volumes.case import VolumeSet
 from hpkern.recipes.registration.placement import Placement
 from hpkern.recipes.registration.settings import Settings
 
@@ -55,8 +56,8 @@ class Data:
 def load(settings: Settings) -> Data:
     if settings.data is None:
         return _synthetic(settings)
-    found = volume_sets.find_volumes(settings.data)
-    survey = volume_sets.check_volumes(found, need_labels=settings.label_weight > 0)
+    found = find_volumes(settings.data)
+    survey = check_volumes(found, need_labels=settings.label_weight > 0)
     atlas, parts = _split(found, settings)
     ids = () if atlas and atlas.labels is None else survey.label_ids
     if atlas and not ids and settings.label_weight:
@@ -75,8 +76,8 @@ def load(settings: Settings) -> Data:
 
 
 def _split(
-    found: volume_sets.VolumeSet, settings: Settings
-) -> tuple[volume_sets.Case | None, dict[str, list[volume_sets.Case]]]:
+    found: VolumeSet, settings: Settings
+) -> tuple[FileCase | None, dict[str, list[FileCase]]]:
     """The atlas, and the parts without its subject."""
     atlas = None if settings.pairs == "subject" else found.atlas
     if settings.atlas is not None:
@@ -92,9 +93,7 @@ def _split(
         shares = _two_subjects_each(shares, len({case.subject for case in others}))
     advice = "to train on every subject, pass --validation-share 0 --test-share 0"
     try:
-        parts = volume_sets.split_volumes(
-            dataclasses.replace(found, cases=others), settings.seed, *shares
-        )
+        parts = split_volumes(dataclasses.replace(found, cases=others), settings.seed, *shares)
     except ValueError as error:
         raise ValueError(f"{error}; {advice}") from None
     subjects = sorted({case.subject for case in parts["train"]})

@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hpkern.data.volume_sets import Prepared
+from hpkern.data.volumes.cache import CaseCache
 from hpkern.recipes.registration.data import Case, Data
 from hpkern.recipes.registration.settings import DEFAULT_STEPS, Settings
 
-_MOST_TRAINING_PAIRS_SCORED = 8
+_MAX_TRAINING_PAIRS_SCORED = 8
 
 
 class Pair(NamedTuple):
@@ -24,10 +24,10 @@ class Pair(NamedTuple):
     fixed_classes: Tensor
 
 
-def training_cases(data: Data, scratch: Path | None) -> Prepared[tuple[Tensor, Tensor]]:
+def training_cases(data: Data, scratch: Path | None) -> CaseCache[tuple[Tensor, Tensor]]:
     """The atlas, if there is one, and then the training cases, in the training box."""
     cases = [*filter(None, [data.atlas]), *data.parts["train"]]
-    return Prepared(cases, functools.partial(data.read, shape=data.placement.shape), spill=scratch)
+    return CaseCache(cases, functools.partial(data.read, shape=data.placement.shape), spill=scratch)
 
 
 class TrainingPairs:
@@ -37,7 +37,7 @@ class TrainingPairs:
     """
 
     def __init__(
-        self, prepared: Prepared[tuple[Tensor, Tensor]], data: Data, settings: Settings, seed: int
+        self, prepared: CaseCache[tuple[Tensor, Tensor]], data: Data, settings: Settings, seed: int
     ) -> None:
         self.prepared, self.seed, self.has_atlas = prepared, seed, data.atlas is not None
         self.subjects = np.unique([case.subject for case in prepared.cases], return_inverse=True)[1]
@@ -76,12 +76,12 @@ class ScoredPairs:
     def __init__(self, data: Data, part: str) -> None:
         self.data, self.cases = data, _pairs_of(data, part)
         if part == "train":
-            self.cases = self.cases[:_MOST_TRAINING_PAIRS_SCORED]
-        self.prepared = Prepared(self.cases, self._read, cache_bytes=0)
+            self.cases = self.cases[:_MAX_TRAINING_PAIRS_SCORED]
+        self.prepared = CaseCache(self.cases, self._read, cache_bytes=0)
 
     def keep_in(self, folder: Path) -> Self:
         """For pairs that are scored again and again."""
-        self.prepared = Prepared(self.cases, self._read, spill=folder)
+        self.prepared = CaseCache(self.cases, self._read, spill=folder)
         return self
 
     def __len__(self) -> int:

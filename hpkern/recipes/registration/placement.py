@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from hpkern.data.volumes import Grid, Volume, normalize, resample
 from hpkern.models.warping import Padding
 
-MOST_VOXELS = 512**3
+MAX_VOXELS = 512**3
 
 
 @dataclass(frozen=True)
@@ -27,10 +27,10 @@ class Placement:
         """The smallest box that holds these grids whole, and the training box."""
         shapes = [self.shape, *(self._spaced(grid).shape for grid in grids)]
         shape = tuple(map(max, zip(*shapes, strict=True)))
-        if math.prod(shape) > MOST_VOXELS:
+        if math.prod(shape) > MAX_VOXELS:
             raise ValueError(
                 f"at a spacing of {self.spacing} mm the network would need {shape} voxels, past "
-                f"the limit of {MOST_VOXELS:,}; check the voxel size, or use a larger --spacing"
+                f"the limit of {MAX_VOXELS:,}; check the voxel size, or use a larger --spacing"
             )
         return shape
 

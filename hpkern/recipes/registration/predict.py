@@ -8,13 +8,19 @@ import numpy as np
 import torch
 
 from hpkern._files import Outputs, Save
-from hpkern.data.itk_fields import apply_field, itk_affine, itk_field, write_field
-from hpkern.data.volume_files import check_not_blank, naming, read_labels, read_volume, write_volume
 from hpkern.data.volumes import Grid, Volume, label_ids_in, normalize, resample
+from hpkern.data.volumes.files import (
+    check_not_blank,
+    naming,
+    read_labels,
+    read_volume,
+    write_volume,
+)
+from hpkern.data.volumes.itk_fields import apply_field, itk_affine, itk_field, write_field
 from hpkern.metrics import jacobian, overlap
 from hpkern.recipes.registration.alignment import (
-    LEAST_AGREEMENT,
-    LEAST_OVERLAP,
+    MIN_AGREEMENT,
+    MIN_OVERLAP,
     Alignment,
     assess,
     find_alignment,
@@ -24,7 +30,7 @@ from hpkern.recipes.registration.trained import Registrar, load_registrar
 
 _OUTPUTS = ("warped.nii.gz", "field.nii.gz", "warped_labels.nii.gz")
 # The public sets of whole brains are 192 to 256 mm long, and hippocampus crops 40 to 58 mm.
-_MOST_LENGTH_RATIO = 2
+_MAX_LENGTH_RATIO = 2
 
 Align = Literal["affine", "headers", "centres"]
 
@@ -91,7 +97,7 @@ def align_pair(placement: Placement, moving: Volume, fixed: Volume, align: Align
     if not alignment.is_convincing:
         raise ValueError(
             "the pair is not roughly aligned, and no affine map was found that aligns it: at best "
-            f"{_measures(alignment)} ({LEAST_AGREEMENT} and {LEAST_OVERLAP:.0%} are needed). "
+            f"{_measures(alignment)} ({MIN_AGREEMENT} and {MIN_OVERLAP:.0%} are needed). "
             "Do both images show the same region in the same contrast? If you know that they are "
             "aligned, use --align headers or --align centres"
         )
@@ -133,7 +139,7 @@ def _check_size(registrar: Registrar, moving: Grid, fixed: Grid) -> None:
     """
     least, most = registrar.lengths
     lengths = moving.extent.max(), fixed.extent.max()
-    if all(not least / _MOST_LENGTH_RATIO <= each <= most * _MOST_LENGTH_RATIO for each in lengths):
+    if all(not least / _MAX_LENGTH_RATIO <= each <= most * _MAX_LENGTH_RATIO for each in lengths):
         trained = " to ".join(dict.fromkeys(f"{each:.3g}" for each in registrar.lengths))
         raise ValueError(
             f"the network was trained on images {trained} mm long, but these are {lengths[0]:.3g} "

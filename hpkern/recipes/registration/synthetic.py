@@ -45,7 +45,7 @@ class Deformed:
         field = integrate(velocity * _DEVIATION / grid.spacing[0], 3)
         image = warp(self.image.values[None, None], field)
         labels = warp_labels(self.labels.values[None, None], field)
-        return self.image.to(image[0, 0]), self.labels.to(labels[0, 0])
+        return self.image.with_values(image[0, 0]), self.labels.with_values(labels[0, 0])
 
 
 def cases(spacing: float, seed: int) -> tuple[Deformed, dict[str, list[Deformed]]]:
@@ -53,7 +53,9 @@ def cases(spacing: float, seed: int) -> tuple[Deformed, dict[str, list[Deformed]
     image, labels = (Volume(values[_BRAIN], np.eye(4)) for values in mni152.load())
     grid = image.grid.with_spacing((spacing,) * 3)
     labels = resample(labels, grid)
-    image = labels.to(F.interpolate(image.values[None, None], grid.shape, mode="area")[0, 0])
+    image = labels.with_values(
+        F.interpolate(image.values[None, None], grid.shape, mode="area")[0, 0]
+    )
     seeds = iter(np.random.SeedSequence(seed).generate_state(sum(_COUNTS.values())).tolist())
     parts = {
         part: [Deformed(f"synthetic {part} {n}", image, labels, next(seeds)) for n in range(count)]

@@ -9,11 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hpkern.metrics import jacobian, overlap
-from hpkern.models.muon import MuonWithAdam
 from hpkern.models.registration_losses import diffusion, label_loss, local_ncc
 from hpkern.models.voxelmorph import VoxelMorph
 from hpkern.models.warping import warp, warp_labels
 from hpkern.recipes.registration.data import Data
+from hpkern.recipes.registration.muon import MuonWithAdam
 from hpkern.recipes.registration.pairs import Pair
 from hpkern.recipes.registration.settings import Settings
 from hpkern.recipes.registration.trained import build_network
@@ -21,7 +21,7 @@ from hpkern.recipes.runner import Task
 
 _MUON_RATE = 20  # times Adam's
 _WARM_UP = 0.05  # of the steps
-_LEAST_WARM_UP = 20  # steps; a first one at the full rate can throw the image out of its box
+_MIN_WARM_UP = 20  # steps; a first one at the full rate can throw the image out of its box
 _DECAY_POWER = 0.9
 _PICTURED_PAIRS = 3
 
@@ -65,7 +65,7 @@ class Registration(Task):
         else:
             factor = (1 - step / self.steps) ** _DECAY_POWER
         if self.settings.optimizer == "muon":
-            factor *= min(1, (step + 1) / max(_LEAST_WARM_UP, _WARM_UP * self.steps))
+            factor *= min(1, (step + 1) / max(_MIN_WARM_UP, _WARM_UP * self.steps))
         return factor
 
     def validation_cases(self, batch: tuple[Tensor, Pair]) -> list[dict[str, float]]:

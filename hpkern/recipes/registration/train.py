@@ -8,12 +8,11 @@ from typing import Any
 
 from hpkern.data.tables import write_csv
 from hpkern.recipes.registration import data as cases
-from hpkern.recipes.registration import pairs
+from hpkern.recipes.registration import pairs, report
 from hpkern.recipes.registration.settings import Settings
 from hpkern.recipes.registration.summary import Scores, compare
 from hpkern.recipes.registration.task import Registration
 from hpkern.recipes.runner import Plan, Run, open_run, seeded
-from hpkern.reports import registration as report
 
 _COLUMNS = ("training", "moving", "fixed", "label", "dice", "hd95_mm")
 _COLUMNS_OF_PAIR = ("ncc", "folding", "sdlogj")

@@ -14,12 +14,12 @@ from torch import nn
 
 from hpkern import _files
 from hpkern.data.contents import Contents
+from hpkern.recipes.reporting import page, trainings
 from hpkern.recipes.runner import folder, training
 from hpkern.recipes.runner.batches import Collate, Plan
 from hpkern.recipes.runner.machine import Machine
 from hpkern.recipes.runner.task import Task
 from hpkern.recipes.settings import RecipeSettings
-from hpkern.reports import page, trainings
 
 _Result = TypeVar("_Result")
 Sections = Callable[[dict[str, Any], Path], list[page.Section]]

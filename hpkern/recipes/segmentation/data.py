@@ -9,10 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hpkern.data import volume_sets
 from hpkern.data.contents import Contents
-from hpkern.data.volumes import Volume, resample
-from hpkern.models.unet import LEAST_PATCH, PATCH_STEP
+from hpkern.data.volumes import Volume, check_volumes, find_volumes, resample, split_volumes
+from hpkern.data.volumes.cache import CaseCache
+from hpkern.data.volumes.case import Case as FileCase
+from hpkern.data.volumes.survey import Survey
+from hpkern.recipes.segmentation.network import MIN_PATCH, PATCH_STEP
 from hpkern.recipes.segmentation.segmenter import Segmenter
 from hpkern.recipes.segmentation.settings import Settings
 
@@ -33,7 +35,7 @@ class Slab(NamedTuple):
         return self.image, self.truth
 
 
-Case = volume_sets.Case | Slab
+Case = FileCase | Slab
 
 
 @dataclass(frozen=True)
@@ -50,18 +52,18 @@ def load(settings: Settings) -> Data:
     """Find, check and split the cases, and choose the spacing and the patch."""
     if settings.data is None:
         return _mni152(settings)
-    found = volume_sets.find_volumes(settings.data)
+    found = find_volumes(settings.data)
     shares = settings.validation_share, settings.test_share
-    survey = volume_sets.check_volumes(found, need_labels=True)
-    parts = volume_sets.split_volumes(found, settings.seed, *shares)
+    survey = check_volumes(found, need_labels=True)
+    parts = split_volumes(found, settings.seed, *shares)
     names = [found.label_names.get(each, f"label {each}") for each in survey.label_ids]
     return Data(parts, names, _segmenter(settings, survey), survey.contents)
 
 
-def _segmenter(settings: Settings, survey: volume_sets.Survey) -> Segmenter:
+def _segmenter(settings: Settings, survey: Survey) -> Segmenter:
     spacing = (settings.spacing,) * 3 if settings.spacing else survey.spacing
     steps = np.round(np.median(survey.shapes(spacing), axis=0) / PATCH_STEP)
-    patch = (PATCH_STEP * steps).clip(LEAST_PATCH, settings.patch).astype(int)
+    patch = (PATCH_STEP * steps).clip(MIN_PATCH, settings.patch).astype(int)
     segmenter = Segmenter(spacing, tuple(patch.tolist()), (0, *survey.label_ids))
     for name, grid in survey.grids.items():
         try:
@@ -82,7 +84,7 @@ def _mni152(settings: Settings) -> Data:
 
     slabs = {part: [slab(*each) for each in ranges] for part, ranges in _MNI152_SLABS.items()}
     grids = {each.name: each.image.grid for part in slabs.values() for each in part}
-    segmenter = _segmenter(settings, volume_sets.Survey(grids, (1, 2)))
+    segmenter = _segmenter(settings, Survey(grids, (1, 2)))
     note = (
         "Without --data, the cases are slabs of one average brain, labelled by its own tissue "
         f"maps. This shows that the recipe works, and cannot rank the pools. {mni152.CREDIT}."
@@ -97,7 +99,7 @@ class Patches:
         self, cases: Sequence[Case], segmenter: Segmenter, settings: Settings, scratch: Path
     ) -> None:
         self.segmenter, self.settings = segmenter, settings
-        self.prepared = volume_sets.Prepared(cases, self._prepare, spill=scratch)
+        self.prepared = CaseCache(cases, self._prepare, spill=scratch)
 
     def __len__(self) -> int:
         return len(self.prepared)

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from hpkern.data.volumes import Volume
-from hpkern.models.unet import unet
 from hpkern.recipes.runner import load_run
+from hpkern.recipes.segmentation.network import unet
 from hpkern.recipes.segmentation.segmenter import Segmenter
 from hpkern.recipes.segmentation.settings import Settings
 

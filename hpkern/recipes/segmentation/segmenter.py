@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from hpkern.data.grids import MOST_VOXELS
 from hpkern.data.volumes import Grid, Volume, normalize, resample
-from hpkern.models.unet import class_scores
+from hpkern.data.volumes.grid import MAX_VOXELS
+from hpkern.recipes.segmentation.network import class_scores
 
-MOST_SCORES = 2**32  # classes × voxels, which sliding windows hold at once in float32
+MAX_SCORES = 2**32  # classes × voxels, which sliding windows hold at once in float32
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Segmenter:
         spaced = grid.canonical().with_spacing(self.spacing)
         padded = spaced.with_shape(tuple(map(max, spaced.shape, self.patch)))
         classes = len(self.label_ids)
-        if math.prod(padded.shape) > (most := min(MOST_VOXELS, MOST_SCORES // classes)):
+        if math.prod(padded.shape) > (most := min(MAX_VOXELS, MAX_SCORES // classes)):
             raise ValueError(
                 f"{padded} is past the limit of {most:,} voxels for {classes} classes; "
                 "check the voxel size in the header, or train with a larger --spacing"
@@ -46,7 +46,7 @@ class Segmenter:
         labels = torch.zeros(image.grid.shape, dtype=torch.int32)
         all_scores = class_scores(network, prepared.values, self.patch)
         for label, scores in zip(self.label_ids, all_scores, strict=True):
-            scores = resample(prepared.to(scores), image.grid).values
+            scores = resample(prepared.with_values(scores), image.grid).values
             labels.masked_fill_(scores > best, label)
             torch.maximum(best, scores, out=best)
-        return image.to(labels)
+        return image.with_values(labels)

@@ -14,12 +14,12 @@ from torch import Tensor
 from hpkern.data.tables import write_csv
 from hpkern.data.volumes import Volume, normalize, resample
 from hpkern.metrics import overlap
-from hpkern.models.unet import unet
 from hpkern.recipes.runner import Plan, Run, Task, open_run, seeded
 from hpkern.recipes.segmentation import data as cases
+from hpkern.recipes.segmentation import report
+from hpkern.recipes.segmentation.network import unet
 from hpkern.recipes.segmentation.settings import Settings
 from hpkern.recipes.segmentation.summary import compare_pools
-from hpkern.reports import segmentation as report
 
 _PICTURED_CASES = 4
 _WARM_UP = 0.05  # of the steps

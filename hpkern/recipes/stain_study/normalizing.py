@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from hpkern import stain
-from hpkern.data.patches import ImageStore
 from hpkern.recipes.runner import Plan, Run, Task, seeded
+from hpkern.recipes.stain_study.patches import ImageStore
 from hpkern.recipes.stain_study.settings import Settings
 from hpkern.recipes.stain_study.sites import Sites
 from hpkern.stain import pixels, restoration

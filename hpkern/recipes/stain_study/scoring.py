@@ -8,8 +8,8 @@ import numpy as np
 
 from hpkern.metrics.classification import score
 from hpkern.metrics.intervals import t_interval
-from hpkern.metrics.ranking import global_ranks
 from hpkern.recipes.runner import load_run
+from hpkern.recipes.stain_study.ranking import global_ranks
 from hpkern.recipes.stain_study.settings import WITHOUT_COLOUR_JITTER, Pair, Settings
 from hpkern.recipes.stain_study.sites import Sites
 

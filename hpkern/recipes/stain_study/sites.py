@@ -9,18 +9,19 @@ from typing import Any
 
 import numpy as np
 
-from hpkern.data import patches
 from hpkern.data.folders import first_few
-from hpkern.data.image_layouts import find_records
-from hpkern.data.image_records import KATHER_NAME, Record
-from hpkern.data.image_sets import ImageSet, check_labels, check_spelling
 from hpkern.data.images import read_image, read_mask
+from hpkern.data.images.image_set import ImageSet, check_labels, check_spelling
+from hpkern.data.images.layouts import find_records
+from hpkern.data.images.layouts.public_sets import KATHER_NAME
+from hpkern.data.images.record import Found, Record
 from hpkern.data.scratch import Scratch
+from hpkern.recipes.stain_study import patches
 from hpkern.recipes.stain_study.settings import Settings
 
 MASK_CLASSES = ["outside the mask", "inside the mask"]
 _TRAINING_PATCHES, _ALL_TRAINING_PATCHES = 4096, 1 << 20  # of an image with a mask, and of them all
-_MOST_COPIES = 2  # one normaliser's images are still held while the next one's are made
+_MAX_COPIES = 2  # one normaliser's images are still held while the next one's are made
 _HOW_TO_GIVE_SITES = (
     "The study trains on some sites and tests on the others. Give a CSV file with the columns "
     "path, site and either label or mask; or folders SITE/CLASS/ with --sites outer-folder, or "
@@ -42,7 +43,7 @@ class Sites:
     def __init__(self, settings: Settings) -> None:
         if settings.data is None:
             raise ValueError(f"--data is required. {_HOW_TO_GIVE_SITES}")
-        self.records, self.notes = _find(settings.data, settings.sites)
+        self.records, self.notes, self.skipped = _find(settings.data, settings.sites)
         self.from_masks = _has_only_masks(self.records, settings.data)
         self.site_of = [str(record.site) for record in self.records]
         self.train_sites = _training_sites(self.records, settings.train_sites)
@@ -53,7 +54,7 @@ class Sites:
         self._refuse_leaks()
         self.contents, size = self._checked.contents(), self._checked.decoded_bytes()
         normalizers = {pair.normalizer for pair in settings.chosen_pairs} - {"identity"}
-        self.normalized_bytes = size * min(len(normalizers), _MOST_COPIES)
+        self.normalized_bytes = size * min(len(normalizers), _MAX_COPIES)
         Scratch.require(size + self.normalized_bytes)
         slides = defaultdict(list)
         for index, record in enumerate(self.records):
@@ -152,15 +153,15 @@ class Sites:
             )
 
 
-def _find(data: Path, source: str) -> tuple[list[Record], list[str]]:
-    found, notes = find_records(data)
+def _find(data: Path, source: str) -> Found:
+    found, notes, skipped = find_records(data)
     records = [_with_site(record, source) for record in found]
     if missing := [record.name for record in records if not record.site]:
         which = "its images" if len(missing) == len(records) else first_few(missing)
         raise ValueError(f"{data} gives no site for {which}. {_HOW_TO_GIVE_SITES}")
     check_spelling(sorted({str(record.site) for record in records}), "site", data)
     records = [replace(record, group=record.group or record.name) for record in records]
-    return sorted(records, key=lambda record: (record.site, record.group)), notes
+    return Found(sorted(records, key=lambda record: (record.site, record.group)), notes, skipped)
 
 
 def _with_site(record: Record, source: str) -> Record:

@@ -8,23 +8,22 @@ import numpy as np
 import torch
 from PIL import Image
 
-from hpkern.data.patches import ImageStore, Patches
 from hpkern.data.scratch import Scratch
 from hpkern.data.tables import write_csv
-from hpkern.metrics.ranking import global_ranks
 from hpkern.models.backbones import Normalize
-from hpkern.models.patch_classifier import PatchClassifier, timm_classifier
 from hpkern.recipes.classification.settings import Augment
 from hpkern.recipes.classification.task import ClassificationTask
 from hpkern.recipes.runner import Plan, Run, derive_seed, open_run, seeded
-from hpkern.recipes.stain_study import scoring
+from hpkern.recipes.stain_study import report, scoring
+from hpkern.recipes.stain_study.network import PatchClassifier, timm_classifier
 from hpkern.recipes.stain_study.normalizing import Normalizers
+from hpkern.recipes.stain_study.patches import ImageStore, Patches
+from hpkern.recipes.stain_study.ranking import global_ranks
 from hpkern.recipes.stain_study.settings import Pair, Settings
 from hpkern.recipes.stain_study.sites import Sites
-from hpkern.reports import stain_study as report
 
 _LAST_RATE = 1e-3  # of the first
-_MOST_EXAMPLES, _EXAMPLE_SIZE = 10, 96
+_MAX_EXAMPLES, _EXAMPLE_SIZE = 10, 96
 
 
 class PatchTask(ClassificationTask):
@@ -135,7 +134,7 @@ def _write_aucs(run: Run, sites: Sites, aucs: scoring.Aucs) -> None:
 
 
 def _example_sites(sites: Sites) -> list[str]:
-    return [sites.train_sites[0], *sites.test_sites][:_MOST_EXAMPLES]
+    return [sites.train_sites[0], *sites.test_sites][:_MAX_EXAMPLES]
 
 
 def _examples(sites: Sites, images: ImageStore) -> np.ndarray:

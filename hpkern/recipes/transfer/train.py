@@ -5,15 +5,15 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from hpkern.data.image_sets import ImageSet
+from hpkern.data.images.image_set import ImageSet
 from hpkern.data.splits import Split
 from hpkern.metrics.intervals import holm, paired_test, t_interval
 from hpkern.models.backbones import Classifier
 from hpkern.recipes.classification import data, outputs
 from hpkern.recipes.runner import Run, open_run
+from hpkern.recipes.transfer.report import sections
 from hpkern.recipes.transfer.settings import Arm, Settings
 from hpkern.recipes.transfer.trial import Trial, surest
-from hpkern.reports.transfer import sections
 
 _PAPERS_FLAWS = (
     "One learning rate serves every arm, and the t-tests ignore that the splits share images."

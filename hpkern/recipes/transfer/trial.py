@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hpkern.data.image_sets import ImageSet
+from hpkern.data.images.image_set import ImageSet
 from hpkern.data.splits import Split
 from hpkern.models.backbones import Classifier
 from hpkern.recipes.classification.task import ClassificationTask, epoch_plan, predict
@@ -17,7 +17,7 @@ from hpkern.recipes.runner import Plan, Run, derive_seed, seeded
 from hpkern.recipes.transfer.predict import normalizer
 from hpkern.recipes.transfer.settings import Arm, Settings
 
-_MOST_EXAMPLES = 96
+_MAX_EXAMPLES = 96
 
 
 class TransferTask(ClassificationTask):
@@ -134,4 +134,4 @@ def surest(cases: list[dict[str, Any]], count: int) -> list[dict[str, Any]]:
             taken[kind] += 1
             seen.add((kind, case["index"]))
             kept.append(case)
-    return sorted(kept[:_MOST_EXAMPLES], key=lambda case: case["label"])
+    return sorted(kept[:_MAX_EXAMPLES], key=lambda case: case["label"])

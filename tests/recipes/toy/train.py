@@ -3,8 +3,8 @@
 import torch
 from torch import nn
 
+from hpkern.recipes.reporting.page import Section, Table
 from hpkern.recipes.runner import Plan, Task, open_run, seeded
-from hpkern.reports.page import Section, Table
 
 
 class Points:

@@ -1,0 +1,72 @@
+"""Resized images and masks, decoded once and kept on disk, so that memory does not grow."""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from hpkern.data.contents import Content, content_of
+from hpkern.data.folders import first_few
+from hpkern.data.images.files import read_image, read_mask, resize_image
+from hpkern.data.images.record import Record
+from hpkern.data.scratch import Scratch
+
+_QUEUED = 256  # images handed to the threads at a time, so that Ctrl-C need not wait for all
+
+
+class Original(NamedTuple):
+    """An image and its mask at full size. Duplicates have equal digests, whatever their format."""
+
+    image: Content
+    mask: Content | None
+    nbytes: int
+
+
+class ImageCache:
+    def __init__(self, records: Sequence[Record], size: int) -> None:
+        self.size, self._mask_offset = size, 3 * size * size
+        planes = 4 if any(record.mask for record in records) else 3
+        self._scratch = Scratch(len(records), planes * size * size)
+        self.originals = self._fill(records)
+
+    def image(self, index: int) -> torch.Tensor:
+        """uint8, (3, size, size)."""
+        pixels = np.empty((self.size, self.size, 3), dtype=np.uint8)
+        self._scratch.read_into(index, pixels)
+        return torch.from_numpy(pixels).permute(2, 0, 1)
+
+    def mask(self, index: int) -> torch.Tensor:
+        """bool, (size, size)."""
+        pixels = np.empty((self.size, self.size), dtype=np.uint8)
+        self._scratch.read_into(index, pixels, self._mask_offset)
+        return torch.from_numpy(pixels > 0)
+
+    def _fill(self, records: Sequence[Record]) -> list[Original]:
+        originals, faults = [], []
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            for start in range(0, len(records), _QUEUED):
+                queued = enumerate(records[start : start + _QUEUED], start)
+                for job in [pool.submit(self._store, *each) for each in queued]:
+                    try:
+                        originals.append(job.result())
+                    except (OSError, ValueError) as error:
+                        faults.append(error)
+        if faults:
+            raise ValueError(first_few(faults, "\n"))
+        return originals
+
+    def _store(self, index: int, record: Record) -> Original:
+        image, in_mask = read_image(record.path), None
+        self._scratch.write(index, resize_image(image, self.size))
+        if record.mask:
+            mask = read_mask(record.mask)
+            if mask.shape != image.shape[:2]:
+                raise ValueError(
+                    f"the mask {record.mask} is {mask.shape[1]}×{mask.shape[0]}, "
+                    f"but its image is {image.shape[1]}×{image.shape[0]}"
+                )
+            self._scratch.write(index, resize_image(mask, self.size), self._mask_offset)
+            in_mask = content_of(record.mask, mask)
+        return Original(content_of(record.path, image), in_mask, image.nbytes)

@@ -1,0 +1,50 @@
+"""What the names of files and folders say about cases, subjects and the parts of a split."""
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from hpkern.data.volumes.formats import stem_of
+
+# The thesis's OASIS release calls its training folder All.
+_PARTS = {
+    "train": r"train(ing)?|tr|all",
+    "validation": r"va(l|lid|lidation)?|dev",
+    "test": r"test(ing)?|ts",
+}
+
+
+def case_names(images: Sequence[Path]) -> list[str]:
+    """The files' names without suffix, after as many of their folders as tell them apart."""
+    stems = [stem_of(image) for image in images]
+    if len(set(stems)) == len(set(images)):
+        return stems
+    folders = [image.absolute().parent for image in images]
+    top = os.path.commonpath(folders)
+    below = ["_".join(folder.relative_to(top).parts) for folder in folders]
+    if len(set(below)) == len(set(images)):
+        return [folder or stem for folder, stem in zip(below, stems, strict=True)]
+    return [f"{folder}_{stem}".lstrip("_") for folder, stem in zip(below, stems, strict=True)]
+
+
+def subject_in(name: str) -> str | None:
+    """The subject, where a case's name follows a convention that tells it."""
+    if match := re.fullmatch(r"hippocampus_(\d+)(_0000)?", name):
+        # The Decathlon publishes no subjects; neighbours may be the two sides of one head.
+        second = (int(match[1]) + 1) // 2 * 2
+        return f"hippocampus_{second - 1:03}+{second:03}"
+    if match := re.match(r"sub-[^\W_]+|OAS\d_\d+", name.removeprefix("OASIS_")):
+        return match[0]
+    return None
+
+
+def part_named(name: str) -> str | None:
+    """Which part of a split a folder's name or a table's cell stands for."""
+    bare = re.sub(r"[ _-]?(set|data)$", "", name.casefold())
+    return next((part for part, names in _PARTS.items() if re.fullmatch(names, bare)), None)
+
+
+def listed_path(listing: Path, text: str) -> Path:
+    """The file that an entry of a table or of a JSON file means."""
+    return listing.parent / Path(text.strip().replace("\\", "/")).expanduser()

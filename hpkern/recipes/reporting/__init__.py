@@ -1,0 +1,1 @@
+"""What the reports of all recipes are made of. Each recipe's own sections are in its report.py."""
