@@ -1,13 +1,15 @@
 """Deletion and insertion scores: whether a map ranks first what the model relies on."""
 
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from hpkern.explain import running, targets
+from hpkern.explain import graph, running, targets
+from hpkern.explain.running import LayerCall, ModelCall
 
-_MOST_STEPS = 10_000
+_MAX_STEPS = 10_000
 
 
 class Faithfulness(NamedTuple):
@@ -35,33 +37,30 @@ def deletion_insertion(
     steps: int = 20,
     baseline: float | Tensor = 0.0,
     target: targets.Target | None = None,
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
 ) -> Faithfulness:
     """Follow each class's probability while pixels are removed, or restored, in its map's order.
 
-    The probability is the softmax, or the sigmoid of a single logit. Ties in a map are broken in a
-    fixed random order, and a map with a NaN scores NaN. The model runs 2 + 2 K (steps − 1) times,
-    and is left as it was.
+    The probability is that of `Explanation.probabilities`, or its complement for class -1. Ties in
+    a map are broken in a fixed random order, and a map with a NaN scores NaN. The model runs
+    2 + 2 K (steps − 1) times, and is left as it was.
 
     Args:
         model: As for `Explainer`.
-        inputs: (N, C, *size).
+        inputs: A batch, as the model takes it.
         maps: (N, K, *size), from any method.
         classes: The maps' classes, as for `Explainer`: usually `result.classes`.
         steps: How many equal shares the pixels are taken in.
         baseline: What a removed pixel holds: a number, or a tensor such as the blurred inputs.
         target: As for `Explainer`. Its scores are followed as they are.
+        args: The model's further inputs, as for `Explainer`. They are left whole.
+        kwargs: Its keyword inputs.
     """
-    running.check_inputs(inputs)
-    if not isinstance(maps, Tensor):
-        raise TypeError(
-            f"maps must be a tensor, such as a result's .maps, got {type(maps).__name__}"
-        )
-    if maps.shape[:1] != inputs.shape[:1] or maps.shape[2:] != inputs.shape[2:]:
-        raise ValueError(
-            f"maps must be (N, K, *size) for inputs {tuple(inputs.shape)}, got {tuple(maps.shape)}"
-        )
-    if not isinstance(steps, int) or not 1 <= steps <= _MOST_STEPS:
-        raise ValueError(f"steps must be an integer from 1 to {_MOST_STEPS}, got {steps!r}")
+    call = ModelCall(running.unwrap(model), inputs, args, {} if kwargs is None else kwargs)
+    channel_axis = _channel_axis(inputs, maps)
+    if not isinstance(steps, int) or not 1 <= steps <= _MAX_STEPS:
+        raise ValueError(f"steps must be an integer from 1 to {_MAX_STEPS}, got {steps!r}")
     wanted = targets.parse_classes("all" if target and classes is None else classes, len(inputs))
     empty = torch.as_tensor(baseline).to(inputs)
     try:
@@ -70,34 +69,66 @@ def deletion_insertion(
         raise ValueError(
             f"baseline must broadcast to the inputs {tuple(inputs.shape)}, got {tuple(empty.shape)}"
         ) from None
-    model, maps = running.unwrap(model), maps.detach().to(inputs.device)
+    maps = maps.detach().to(inputs.device)
 
-    def measure(batch: Tensor) -> Tensor:
-        scores = targets.scores_of(model(batch), target, len(batch)).float()
-        if target:
-            return scores
-        return scores.sigmoid() if scores.shape[1] == 1 else scores.softmax(1)
+    with running.borrowed(call.model):
+        # The graph shows whether the model ends in a softmax or a sigmoid of its own.
+        layer_calls = {LayerCall(layer, 0) for layer in running.hookable_layers(call.model)}
+        whole = targets.scores_of(graph.trace(call, layer_calls)[0], target, len(inputs))
+        ends_in_probabilities = graph.ends_in_probabilities(whole)
 
-    with running.borrowed(model), torch.no_grad():
-        whole = measure(inputs.clone())
-        chosen = targets.choose_classes(wanted, whole)
+        def followed(scores: Tensor) -> Tensor:
+            if target:
+                return scores.detach().float()
+            return targets.probabilities_of(scores, ends_in_probabilities).float()
+
+        chosen = targets.choose_classes(wanted, whole, None if target else followed(whole))
         if chosen.shape[1] != maps.shape[1]:
             raise ValueError(
                 f"there are {maps.shape[1]} maps for each image, but {chosen.shape[1]} classes"
             )
-        ends = whole.gather(1, chosen), measure(empty.clone()).gather(1, chosen)
-        deletion = whole.new_empty((*chosen.shape, steps + 1))
+        columns = chosen.clamp(min=0)
+
+        @torch.no_grad()
+        def measure(batch: Tensor) -> Tensor:
+            scores = targets.scores_of(call.run(batch), target, len(batch))
+            # Logits of one step could sum to 1 by chance, and so pass for probabilities.
+            return followed(torch.stack([scores, whole]))[0].gather(1, columns)
+
+        deletion = torch.empty(*chosen.shape, steps + 1, device=whole.device)
         insertion = torch.empty_like(deletion)
-        deletion[..., 0], deletion[..., -1] = insertion[..., -1], insertion[..., 0] = ends
-        for k, column in enumerate(chosen.split(1, dim=1)):
-            ranks = _ranks(maps[:, k])[:, None]
+        deletion[..., 0] = insertion[..., -1] = followed(whole).gather(1, columns)
+        deletion[..., -1] = insertion[..., 0] = measure(empty.clone())
+        for k in range(chosen.shape[1]):
+            ranks = _ranks(maps[:, k]).unsqueeze(channel_axis)
             for step in range(1, steps):
                 top = ranks < ranks[0].numel() * step // steps
-                deletion[:, k, step] = measure(empty.where(top, inputs)).gather(1, column)[:, 0]
-                insertion[:, k, step] = measure(inputs.where(top, empty)).gather(1, column)[:, 0]
-        unordered = maps.isnan().flatten(2).any(2, keepdim=True)
-        curves = [curve.masked_fill(unordered, torch.nan) for curve in (deletion, insertion)]
+                deletion[:, k, step] = measure(empty.where(top, inputs))[:, k]
+                insertion[:, k, step] = measure(inputs.where(top, empty))[:, k]
+
+    against = (chosen == targets.AGAINST)[..., None]
+    unordered = maps.isnan().flatten(2).any(2, keepdim=True)
+    curves = [
+        torch.where(against, -curve if target else 1 - curve, curve).masked_fill(
+            unordered, torch.nan
+        )
+        for curve in (deletion, insertion)
+    ]
     return Faithfulness(*(torch.trapezoid(curve, dx=1 / steps) for curve in curves), *curves)
+
+
+def _channel_axis(inputs: Tensor, maps: Tensor) -> int:
+    """The one axis of the inputs that the maps do not cover."""
+    if not isinstance(maps, Tensor):
+        raise TypeError(
+            f"maps must be a tensor, such as a result's .maps, got {type(maps).__name__}"
+        )
+    for axis in range(1, inputs.dim()):
+        if inputs.select(axis, 0).shape == maps.shape[:1] + maps.shape[2:]:
+            return axis
+    raise ValueError(
+        f"maps must be (N, K, *size) for inputs {tuple(inputs.shape)}, got {tuple(maps.shape)}"
+    )
 
 
 def _ranks(maps: Tensor) -> Tensor:

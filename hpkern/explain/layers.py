@@ -1,19 +1,20 @@
-"""Finding the layer to explain, by its name or by watching the model run."""
+"""Choosing the layer to explain: the user's own, or the best that a survey finds."""
 
-import collections
+import contextlib
+import dataclasses
 import difflib
 import itertools
-import math
-from collections.abc import Iterator
+from collections.abc import Callable
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
-from hpkern.explain import running
-from hpkern.explain.layouts import layout_of
-from hpkern.explain.targets import Target, scores_of
+from hpkern.explain import probing
+from hpkern.explain.probing import View
+from hpkern.explain.running import LayerCall, ModelCall
+from hpkern.explain.survey import Choice, Survey, UnsuitableLayer, name_of
+from hpkern.explain.targets import Target
 
-_CANDIDATES_PER_PASS = 6
+_LAYERS_LISTED = 6
 
 
 def named_layer(model: nn.Module, wrapper: nn.Module, layer: nn.Module | str) -> nn.Module:
@@ -34,69 +35,62 @@ def named_layer(model: nn.Module, wrapper: nn.Module, layer: nn.Module | str) ->
     return found
 
 
-def name_of(layer: nn.Module, model: nn.Module) -> str:
-    return next(name for name, module in model.named_modules() if module is layer)
+def find_layer(call: ModelCall, target: Target | None) -> Choice:
+    """The last feature map that follows the input, influences the scores and is not a gate."""
+
+    def find(call: ModelCall) -> Choice:
+        survey = Survey(call, target)
+        if choice := next(survey.suitable_layers(), None):
+            return choice
+        raise ValueError(
+            f"no layer of this {type(call.model).__name__} gives a feature map of the inputs "
+            f"(N, C, *size) = {tuple(call.inputs.shape)}. Pass layer=, with a reshape= to "
+            "(N, C, *positions) if you know how its positions lie over the input."
+            + "".join(f"\n- {reason}" for reason in survey.rejections[:_LAYERS_LISTED])
+        )
+
+    return _on_fewest_inputs(find, call)
 
 
-def find_layer(model: nn.Module, inputs: Tensor, target: Target | None) -> tuple[nn.Module, bool]:
-    """The last feature map that influences the output, and whether that influence was seen.
+def check_layer(call: ModelCall, layer: nn.Module, target: Target | None) -> Choice:
+    """Measure the layout of the user's layer, or raise and list the layers that would do."""
 
-    It is not seen where every gradient is zero, as under a head that was initialised to zero.
-    """
-    inputs = inputs.nan_to_num(0, 0, 0) if inputs.is_floating_point() else inputs
-    reached = []
-    remaining = _candidates(model, inputs[:1])
-    count = 1  # the last one usually does
-    while candidates := list(itertools.islice(remaining, count)):
-        with running.tapping(model, inputs.clone(), candidates) as (output, taps):
-            scores = scores_of(output, target, len(inputs)).amax(1)
-            tapped = [taps[layer][0] for layer in candidates]
-            found = running.gradients(scores, tapped, torch.ones_like(scores))
-        for layer, gradient in zip(candidates, found, strict=True):
-            if gradient is not None:
-                view = layout_of(gradient.shape, layer, model, inputs.shape)
-                if view and view(gradient).nan_to_num().any():
-                    return layer, True
-                reached.append(layer)
-        if reached and count > 1:
-            break
-        count = _CANDIDATES_PER_PASS
-    if reached:
-        return reached[0], False
-    raise ValueError(
-        f"the output of this {type(model).__name__} does not depend on any layer that runs once "
-        f"and gives a feature map for inputs of size {tuple(inputs.shape[2:])}; pass layer="
-    )
+    def check(call: ModelCall) -> Choice:
+        with contextlib.suppress(UnsuitableLayer):
+            return Survey(call, target, only=layer).choose(layer)
+        survey = Survey(call, target)
+        try:
+            return survey.choose(layer)  # the layers before it may vouch for it
+        except UnsuitableLayer as error:
+            others = [
+                each.name for each in itertools.islice(survey.suitable_layers(), _LAYERS_LISTED)
+            ]
+            advice = f"choose layer= among {others}" if others else "no other layer would do"
+            raise UnsuitableLayer(
+                f"{error}; {advice}. If you know how the layer's positions lie over the input, "
+                "pass a reshape= to (N, C, *positions)"
+            ) from None
+
+    return _on_fewest_inputs(check, call)
 
 
-def _candidates(model: nn.Module, inputs: Tensor) -> Iterator[nn.Module]:
-    """Layers that run once and give a feature map, the last first."""
-    calls: list[tuple[nn.Module, torch.Size]] = []
+def trust_layer(call: ModelCall, layer: nn.Module, reshape: View) -> Choice:
+    """The user's `reshape` vouches for the layer. Only the input's channel axis can be in doubt."""
+    if len(probing.possible_channel_axes(call.inputs.shape)) > 1:
+        with contextlib.suppress(UnsuitableLayer):
+            choice = _on_fewest_inputs(
+                lambda call: Survey(call, None, layer, reshape).choose(layer), call
+            )
+            if choice.layout and choice.layout.input_channel_axis != 1:
+                return choice
+    return Choice(name_of(layer, call.model), LayerCall(layer, 0), 1, None)
 
-    def record(layer: nn.Module, output: Tensor) -> None:
-        if output.is_floating_point():
-            calls.append((layer, output.shape))
 
-    layers = [each for each in model.modules() if not isinstance(each, torch.jit.ScriptModule)]
-    with running.watching(layers[1:], record):
-        logits = running.main_tensor(running.run(model, inputs.clone()))
-    segments = logits is not None and logits.dim() == inputs.dim()
-    counts = collections.Counter(layer for layer, _ in calls)
-    heads = {
-        child: getattr(each, "num_heads", None) for each in layers for child in each.children()
-    }
-    among_tokens = False
-    for layer, shape in reversed(calls):
-        if segments and logits is not None and shape[:2] == logits.shape[:2]:
-            continue  # a segmentation's own logits explain nothing
-        segments = False
-        if heads[layer] and (isinstance(layer, nn.Linear) or shape[1:-2] == (heads[layer],)):
-            continue  # inside an attention
-        # Behind a class token, patches matter only up to the last attention, whose input is a norm.
-        is_norm = len(shape) == 3 and "Norm" in type(layer).__name__
-        if counts[layer] > 1 or (among_tokens and not is_norm):
-            continue
-        view = layout_of(shape, layer, model, inputs.shape)
-        if view and math.prod(view(torch.empty(()).expand(shape)).shape[2:]) > 1:
-            among_tokens = len(shape) == 3
-            yield layer
+def _on_fewest_inputs(search: Callable[[ModelCall], Choice], call: ModelCall) -> Choice:
+    """One input is enough to search with, unless the model or the target holds a batch's data."""
+    # A NaN would spread, and hide every response.
+    call = dataclasses.replace(call, inputs=call.inputs.detach().nan_to_num(0, 0, 0))
+    if len(call.inputs) > 1:
+        with contextlib.suppress(Exception):  # a real fault recurs below
+            return search(call.first_only())
+    return search(call)

@@ -1,13 +1,69 @@
 """Running a user's model, and leaving it as it was."""
 
+import collections
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from hpkern._runtime import torch_compat
+
+
+class LayerCall(NamedTuple):
+    """One call of a layer in a forward pass. A layer's first call has number 0."""
+
+    layer: nn.Module
+    number: int
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelCall:
+    """`model(inputs, *args, **kwargs)`, where `inputs` is the batch that is explained."""
+
+    model: nn.Module
+    inputs: Tensor
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.inputs, Tensor):
+            raise TypeError(
+                f"inputs must be a tensor, got {type(self.inputs).__name__}; "
+                "the model's other inputs go in args= and kwargs="
+            )
+        if self.inputs.dim() not in (3, 4, 5) or not self.inputs.numel():
+            raise ValueError(
+                "inputs must be a non-empty batch, (N, C, L), (N, C, H, W) or (N, C, D, H, W), "
+                f"got {tuple(self.inputs.shape)}"
+            )
+        if not isinstance(self.args, (tuple, list)):
+            raise TypeError(
+                f"args must be a tuple, such as (ages,), got {type(self.args).__name__}"
+            )
+        if not isinstance(self.kwargs, Mapping):
+            raise TypeError(f"kwargs must be a dict, got {type(self.kwargs).__name__}")
+
+    def run(self, inputs: Tensor | None = None) -> Any:
+        """The model's output, for these inputs if they are given."""
+        call = self.map_tensors(lambda x: x.clone() if x.is_inference() else x.detach())
+        return self.model(call.inputs if inputs is None else inputs, *call.args, **call.kwargs)
+
+    def first_only(self) -> "ModelCall":
+        """The call for a batch of one. Tensors as long as the batch are taken to belong to it."""
+        return self.map_tensors(lambda x: x[:1] if x.shape[:1] == self.inputs.shape[:1] else x)
+
+    def map_tensors(self, function: Callable[[Tensor], Tensor]) -> "ModelCall":
+        def mapped(value: Any) -> Any:
+            if type(value) in (tuple, list):
+                return type(value)(map(mapped, value))
+            if type(value) is dict:
+                return {key: mapped(each) for key, each in value.items()}
+            return function(value) if isinstance(value, Tensor) else value
+
+        return ModelCall(self.model, *mapped([self.inputs, tuple(self.args), dict(self.kwargs)]))
 
 
 def unwrap(model: nn.Module) -> nn.Module:
@@ -20,16 +76,6 @@ def unwrap(model: nn.Module) -> nn.Module:
         return unwrap(model.module)
     compiled = model._modules.get("_orig_mod")
     return model if compiled is None else unwrap(compiled)
-
-
-def check_inputs(inputs: Tensor) -> None:
-    if not isinstance(inputs, Tensor):
-        raise TypeError(f"inputs must be a tensor, got {type(inputs).__name__}")
-    if inputs.dim() not in (4, 5) or not inputs.numel():
-        raise ValueError(
-            f"inputs must be a non-empty batch, (N, C, H, W) or (N, C, D, H, W), "
-            f"got {tuple(inputs.shape)}"
-        )
 
 
 @contextlib.contextmanager
@@ -74,20 +120,23 @@ def _lend_copies(store: dict[str, Any], stack: contextlib.ExitStack) -> None:
             store[name] = tensor.detach().clone()
 
 
-def run(model: nn.Module, inputs: Tensor) -> Any:
-    return model(inputs.clone() if inputs.is_inference() else inputs.detach())
-
-
 @contextlib.contextmanager
 def watching(
-    layers: Iterable[nn.Module], watch: Callable[[nn.Module, Tensor], Tensor | None]
+    layers: Iterable[nn.Module], watch: Callable[[LayerCall, Tensor], Tensor | None]
 ) -> Iterator[None]:
-    """`watch` sees each layer's output, or its first one, and may replace it."""
+    """Show `watch` the layers' floating-point outputs in one forward pass; it may replace them.
+
+    Of a layer that returns several tensors, it sees the first.
+    """
+    calls: collections.Counter[nn.Module] = collections.Counter()
 
     def hook(layer: nn.Module, _: Any, output: Any) -> Any:
         several = type(output) in (tuple, list) and len(output) > 0
         first = output[0] if several else output
-        if not isinstance(first, Tensor) or (replacement := watch(layer, first)) is None:
+        if not isinstance(first, Tensor) or not first.is_floating_point():
+            return None
+        calls[layer] += 1
+        if (replacement := watch(LayerCall(layer, calls[layer] - 1), first)) is None:
             return None
         return type(output)([replacement, *output[1:]]) if several else replacement
 
@@ -97,43 +146,51 @@ def watching(
         yield
 
 
-@contextlib.contextmanager
-def tapping(
-    model: nn.Module, inputs: Tensor, layers: Iterable[nn.Module]
-) -> Iterator[tuple[Any, dict[nn.Module, list[Tensor]]]]:
-    """Yield the model's output, and what each call of each layer gave, for differentiating.
+def hookable_layers(model: nn.Module) -> list[nn.Module]:
+    return [
+        layer
+        for layer in model.modules()
+        if layer is not model and not isinstance(layer, torch.jit.ScriptModule)
+    ]
 
-    The hooks stay meanwhile: a checkpointed block runs again, and must record the same graph.
+
+def start_graph(features: Tensor) -> tuple[Tensor, Tensor]:
+    """A copy of a layer's output to differentiate with respect to, and one to hand on.
+
+    Both are copies, since the model may change its own tensor, or the one it is handed, in place.
     """
-    taps: dict[nn.Module, list[Tensor]] = {layer: [] for layer in layers}
-    output = None
-
-    def tap(layer: nn.Module, features: Tensor) -> Tensor | None:
-        if not features.is_floating_point():
-            return None
-        torch.set_grad_enabled(True)  # the layer may be inside the model's own no_grad
-        # In-place operations may follow, on the copy handed on or on the layer's own tensor.
-        kept = features.clone().requires_grad_()
-        if output is None:
-            taps[layer].append(kept)
-        return kept.clone()
-
-    with watching(taps, tap):
-        output = run(model, inputs)
-        yield output, taps
+    torch.set_grad_enabled(True)  # the layer may be inside the model's own no_grad
+    kept = features.clone().requires_grad_()
+    return kept, kept.clone()
 
 
-def gradients(scores: Tensor, taps: list[Tensor], upstream: Tensor) -> list[Tensor | None]:
-    """None for a tap that the scores do not depend on."""
+@contextlib.contextmanager
+def capturing(
+    call: ModelCall, layers: Iterable[nn.Module]
+) -> Iterator[tuple[Any, dict[LayerCall, Tensor]]]:
+    """Yield the model's output and the layers' outputs, ready for `gradients`.
+
+    The hooks stay meanwhile, since a checkpointed block runs again in the backward pass and must
+    record the same graph.
+    """
+    captured: dict[LayerCall, Tensor] = {}
+    finished = False
+
+    def capture(layer_call: LayerCall, features: Tensor) -> Tensor:
+        kept, handed_on = start_graph(features)
+        if not finished:
+            captured[layer_call] = kept
+        return handed_on
+
+    with watching(layers, capture):
+        output = call.run()
+        finished = True
+        yield output, captured
+
+
+def gradients(scores: Tensor, features: list[Tensor], upstream: Tensor) -> list[Tensor | None]:
+    """None for features that the scores do not depend on."""
     if not scores.requires_grad:
-        return [None] * len(taps)
-    return list(torch.autograd.grad(scores, taps, upstream, retain_graph=True, allow_unused=True))
-
-
-def main_tensor(output: Any) -> Tensor | None:
-    """The logits, also from a tuple (MONAI's ViT) or a mapping (transformers, torchvision)."""
-    if isinstance(output, Mapping):
-        output = output.get("logits", output.get("out"))
-    elif isinstance(output, (tuple, list)) and output:
-        output = output[0]
-    return output if isinstance(output, Tensor) else None
+        return [None] * len(features)
+    found = torch.autograd.grad(scores, features, upstream, retain_graph=True, allow_unused=True)
+    return list(found)

@@ -127,8 +127,12 @@ class MvtOfml(nn.Module):
         if self.output == "fusion":
             logits, first, second = self.fusion_maps(images, aligned=True)
             return logits, first + second
-        layer = "resnet.layer4" if self.resnet is not None else _LAST_TOKENS
-        explanation = Explainer(self, layer)(images, "all")
+        # The layouts are known, so the explainer need not measure them at every call.
+        if self.resnet is None and self.transformer is not None:
+            explain = Explainer(self, _LAST_TOKENS, reshape=self.transformer.middle.as_map)
+        else:
+            explain = Explainer(self, "resnet.layer4", reshape=lambda features: features)
+        explanation = explain(images, "all")
         return explanation.logits, explanation.raw
 
 

@@ -23,6 +23,26 @@ def classifier(classes=3, axes=2):
     ).eval()
 
 
+def detector(axes=2, channels=1):
+    """One logit, the input's mean. Its map shows the input itself."""
+    conv = getattr(nn, f"Conv{axes}d")(channels, 1, 1, bias=False)
+    nn.init.constant_(conv.weight, 1 / channels)
+    return nn.Sequential(conv, getattr(nn, f"AdaptiveAvgPool{axes}d")(1), nn.Flatten())
+
+
+class Net(nn.Module):
+    """Named modules, and a function of this model and its inputs as the forward pass."""
+
+    def __init__(self, forward, **modules):
+        super().__init__()
+        self.wiring = forward
+        for name, module in modules.items():
+            self.add_module(name, module)
+
+    def forward(self, *args, **kwargs):
+        return self.wiring(self, *args, **kwargs)
+
+
 def features_and_gradient(model, layer, inputs, score):
     """In float64, through the whole graph. `score` maps the model's output to a number."""
     model, kept = copy.deepcopy(model).double().eval(), []

@@ -10,7 +10,7 @@ from torchvision import models
 from hpkern import Explainer
 from tests.explain.models import assert_near, features_and_gradient, raw_grad_cam
 
-IMAGE, VOLUME = (3, 64, 96), (1, 32, 64, 48)
+IMAGE, VOLUME = (3, 64, 96), (1, 32, 32, 48)
 
 
 def timm_vit(**options):
@@ -81,8 +81,14 @@ ARCHITECTURES = {
         "class_layers.relu",
         first,
     ),
+    "MONAI DenseNet, 1D": (
+        lambda: nets.DenseNet(1, 12, 2, 8, 4, (1, 1)),
+        (12, 200),
+        "class_layers.relu",
+        first,
+    ),
     "MONAI ResNet": (
-        lambda: nets.resnet10(n_input_channels=1, widen_factor=1 / 16),
+        lambda: nets.resnet10(n_input_channels=1, widen_factor=1 / 16, conv1_t_size=3),
         VOLUME,
         "layer4",
         first,
@@ -93,7 +99,7 @@ ARCHITECTURES = {
         ),
         VOLUME,
         "blocks.1.norm1",
-        tokens(1, 4, 4, 3),
+        tokens(1, 4, 2, 3),
     ),
 }
 
@@ -108,6 +114,20 @@ def test_finds_the_layer_and_its_layout(name):
         model, layer, inputs, lambda y: (y[0] if isinstance(y, tuple) else y)[:, 1].sum()
     )
     assert_near(result.raw[:, 0], raw_grad_cam(*map(view, pair)))
+
+
+@pytest.mark.parametrize(
+    ("build", "layer"),
+    [
+        (lambda: nets.UNet(2, 1, 2, (4, 8, 8), (2, 2), num_res_units=1), "model.1"),
+        (lambda: nets.AttentionUnet(2, 1, 2, (4, 8, 8), (2, 2)), "model.1"),
+        (lambda: nets.BasicUNet(2, 1, 2, (4,) * 6), "upcat_1"),
+    ],
+    ids=["UNet", "AttentionUnet", "BasicUNet"],
+)
+def test_a_u_net_is_explained_before_its_logits(build, layer):
+    result = Explainer(build())(torch.randn(2, 1, 32, 48), target=lambda y: y[:, 1].mean((1, 2)))
+    assert (result.layer, result.probabilities) == (layer, None)
 
 
 def test_a_vits_last_block_is_refused_with_the_reason():

@@ -1,9 +1,10 @@
 import pytest
 import torch
 from PIL import Image
+from torch import nn
 
 from hpkern import Explainer, reference
-from tests.explain.models import classifier
+from tests.explain.models import classifier, detector
 
 
 @pytest.fixture
@@ -30,20 +31,50 @@ def test_overlay_stretches_float_inputs_over_their_finite_range(result):
 def test_an_image_is_drawn_once_for_each_class(result, tmp_path):
     result.blank[1] = torch.tensor([False, True])
     figure = result.draw(1, names=["$\\benign$", "other", "tumour"])
-    assert [axes.get_title() for axes in figure.axes] == ["tumour", "$\\benign$ (blank)"]
+    benign, _, tumour = result.logits[1].softmax(0).tolist()
+    assert [axes.get_title() for axes in figure.axes] == [
+        f"tumour, probability {tumour:.1%}\nevidence for",
+        f"$\\benign$, probability {benign:.1%}\nevidence for (blank)",
+    ]
     assert torch.equal(shown(figure.axes[0]), result.overlay()[1, 0].movedim(0, -1))
     figure.savefig(tmp_path / "maps.png")
     assert Image.open(tmp_path / "maps.png").size == (520, 260)
 
 
-def test_a_volume_is_drawn_as_three_slices_through_the_peak():
-    result = Explainer(classifier(axes=3), method="layercam")(torch.randn(1, 3, 8, 12, 20), 1)
-    d, h, w = (result.maps[0, 0] == 1).nonzero()[0].tolist()
+@pytest.mark.parametrize(
+    ("cell", "finding", "slices"),
+    [
+        (8, (slice(3, 6), slice(19, 22), slice(11, 14)), (4, 20, 12)),  # in cells at the border
+        (1, (slice(0, 9), slice(4, 7), slice(13, 24)), (4, 5, 18)),  # a plateau
+    ],
+)
+def test_a_volume_is_sliced_through_the_middle_of_the_finding(cell, finding, slices):
+    inputs = torch.zeros(1, 1, 24, 24, 24)
+    inputs[0, 0][finding] = 1
+    result = Explainer(nn.Sequential(nn.AvgPool3d(cell), detector(3)))(inputs)
     volume, figure = result.overlay()[0, 0].movedim(0, -1), result.draw()
-    titles = [f"class 1, D = {d}", f"class 1, H = {h}", f"class 1, W = {w}"]
-    assert [axes.get_title() for axes in figure.axes] == titles
-    for axes, expected in zip(figure.axes, (volume[d], volume[:, h], volume[:, :, w]), strict=True):
-        assert torch.equal(shown(axes), expected)
+    for axis, (axes, at) in enumerate(zip(figure.axes, slices, strict=True)):
+        assert axes.get_title().endswith(f"evidence for, {'DHW'[axis]} = {at}")
+        assert torch.equal(shown(axes), volume.select(axis, at))
+
+
+def test_a_signal_is_plotted_over_its_map(tmp_path):
+    result = Explainer(classifier(axes=1))(torch.randn(2, 3, 40), [2, 0])
+    figure = result.draw(1)
+    assert [len(axes.lines) for axes in figure.axes] == [3, 3]
+    assert torch.equal(shown(figure.axes[1])[0], result.maps[1, 1])
+    assert result.overlay().shape == (2, 2, 3, 40)
+    figure.savefig(tmp_path / "maps.png")
+
+
+@pytest.mark.parametrize("names", [["tumour"], ["normal", "tumour"]])
+def test_a_single_logit_is_titled_with_its_probability_and_the_evidence_s_side(names):
+    inputs = torch.tensor([-1.0, 1]).view(2, 1, 1, 1) * torch.tensor([[1.0, 3], [3, 1]])
+    result = Explainer(detector())(inputs)
+    assert [result.draw(index, names=names).axes[0].get_title() for index in (0, 1)] == [
+        "tumour, probability 11.9%\nevidence against",
+        "tumour, probability 88.1%\nevidence for",
+    ]
 
 
 def test_drawing_names_bad_input(result):

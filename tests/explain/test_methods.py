@@ -1,8 +1,9 @@
 import pytest
 import torch
 from torch import nn
+from torch.nn import functional as F
 
-from hpkern import Explainer, reference
+from hpkern import Explainer
 from tests.explain.models import assert_near, classifier, features_and_gradient, raw_grad_cam
 
 
@@ -25,7 +26,7 @@ FORMULAS = {
 }
 
 
-@pytest.mark.parametrize("size", [(20, 28), (8, 12, 10)], ids=str)
+@pytest.mark.parametrize("size", [(30,), (20, 28), (8, 12, 10)], ids=str)
 @pytest.mark.parametrize("method", FORMULAS)
 def test_matches_its_formula_in_float64(method, size):
     model, inputs = classifier(axes=len(size)), torch.randn(2, 3, *size)
@@ -35,8 +36,11 @@ def test_matches_its_formula_in_float64(method, size):
         pair = features_and_gradient(model, "stem", inputs, lambda y, c=klass: y[:, c].sum())
         raw = FORMULAS[method](*pair)
         assert_near(result.raw[:, k], raw)
-        maps = reference.cam(raw[:, None], torch.ones(1, 1), size)
-        torch.testing.assert_close(result.maps[:, k], maps[:, 0].float(), rtol=0, atol=1e-4)
+        mode = ["linear", "bilinear", "trilinear"][len(size) - 1]
+        maps = F.interpolate(raw[:, None].relu(), size, mode=mode).flatten(1)
+        low, high = maps.aminmax(dim=1, keepdim=True)
+        maps = ((maps - low) / (high - low)).nan_to_num().float()
+        torch.testing.assert_close(result.maps[:, k].flatten(1), maps, rtol=0, atol=1e-4)
 
 
 def test_cam_uses_the_heads_weights_and_grad_cam_is_cam_over_the_area():
@@ -92,6 +96,7 @@ def test_a_target_explains_a_segmentation():
 def test_saves_nothing_from_before_the_layer_and_runs_the_trunk_once():
     model, inputs = classifier(), torch.randn(4, 3, 64, 64, requires_grad=True)
     explain, saved, trunk = Explainer(model, "body"), [], []
+    explain(inputs)
     model.stem.register_forward_hook(lambda *call: trunk.append(call[2].requires_grad))
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
         result = explain(inputs, "all")

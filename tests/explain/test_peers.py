@@ -13,7 +13,7 @@ from pytorch_grad_cam.utils.model_targets import ClassifierOutputTarget
 from hpkern import Explainer, reference
 from tests.explain.models import assert_near, features_and_gradient, raw_grad_cam
 
-SIZE, BOW_TIE = (224, 192), 457
+SIZE, BOW_TIE = (128, 96), 457
 
 
 @pytest.fixture(scope="module")

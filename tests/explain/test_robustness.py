@@ -10,7 +10,7 @@ from torch import distributed, nn
 from torch.utils.checkpoint import checkpoint
 
 from hpkern import Explainer
-from tests.explain.models import assert_near, classifier, state_of
+from tests.explain.models import Net, assert_near, classifier, state_of
 
 
 @pytest.fixture
@@ -23,16 +23,9 @@ def inputs():
     return torch.randn(4, 3, 16, 24)
 
 
-class Wired(nn.Module):
+def rewired(model, forward):
     """A classifier's modules under another forward pass."""
-
-    def __init__(self, model, forward):
-        super().__init__()
-        self.stem, self.body, self.rest = model.stem, model.body, model[2:]
-        self.wiring = forward
-
-    def forward(self, x):
-        return self.wiring(self, x)
+    return Net(forward, stem=model.stem, body=model.body, rest=model[2:])
 
 
 @pytest.mark.parametrize("mode", [contextlib.nullcontext, torch.no_grad, torch.inference_mode])
@@ -62,13 +55,13 @@ def test_gradient_checkpointing(model, inputs, layer):
     def forward(m, x):
         return checkpoint(lambda x: m.rest(m.body(m.stem(x))), x, use_reentrant=False)
 
-    result = Explainer(Wired(model, forward), layer)(inputs, "all")
+    result = Explainer(rewired(model, forward), layer)(inputs, "all")
     assert torch.equal(result.raw, Explainer(model, layer)(inputs, "all").raw)
 
 
 def test_a_backbone_under_the_models_own_no_grad(model, inputs):
     backbone = torch.no_grad()(lambda m, x: m.body(m.stem(x)))
-    wired = Wired(model, lambda m, x: m.rest(backbone(m, x)))
+    wired = rewired(model, lambda m, x: m.rest(backbone(m, x)))
     assert_near(Explainer(wired)(inputs).raw, Explainer(model)(inputs).raw)
 
 
@@ -173,8 +166,8 @@ def test_compiled_models_and_parts_run_eagerly(model, inputs):
 @pytest.mark.parametrize("batch", [1, 4])
 def test_a_single_logit(inputs, squeezed, batch):
     model = classifier(classes=1)
-    wired = Wired(model, lambda _, x: model(x).squeeze() if squeezed else model(x))
-    result = Explainer(wired)(inputs[:batch])
+    wired = rewired(model, lambda _, x: model(x).squeeze() if squeezed else model(x))
+    result = Explainer(wired)(inputs[:batch], 0)
     assert result.maps.shape == (batch, 1, 16, 24)
     assert_near(result.raw, Explainer(model, method="cam")(inputs[:batch], 0).raw / 24)
     assert_near(Explainer(wired)(inputs[:batch], target=torch.neg).raw, -result.raw)
@@ -199,15 +192,15 @@ WIRINGS = {
     ("wiring", "options", "call", "kind", "message"),
     [
         ("twice", {"layer": "body"}, {}, ValueError, "'body' is called 2 times"),
-        ("twice", {}, {}, ValueError, "any layer that runs once"),
+        ("twice", {}, {}, ValueError, r"(?s)no layer .* 'body' is called 2 times"),
         ("skipped", {"layer": "body"}, {}, ValueError, "does not depend on layer 'body'"),
         ("unused", {"layer": "body"}, {}, ValueError, "does not depend on layer 'body'"),
         ("detached", {"layer": "body"}, {}, ValueError, "does not depend on layer 'body'"),
-        ("spatial", {}, {}, ValueError, r"gave \(1, 8, 4, 6\); pass target="),
+        ("spatial", {}, {}, ValueError, r"gave \(4, 8, 4, 6\); pass target="),
         ("plain", {"layer": "bdy"}, {}, ValueError, r"no layer 'bdy'; the nearest .* \['body'"),
         ("plain", {"layer": nn.ReLU()}, {}, ValueError, "part of the model"),
         ("plain", {"layer": ["body"]}, {}, TypeError, r"got \['body'\]"),
-        ("plain", {"layer": "rest.head"}, {}, ValueError, r"\(4, 3\), which is no feature map"),
+        ("plain", {"layer": "rest.head"}, {}, ValueError, r"no feature map .* among \['body'"),
         ("plain", {"method": "lime"}, {}, ValueError, "'layercam'], got 'lime'"),
         ("plain", {}, {"classes": 3}, ValueError, "class 3 is out of range: .* 0 to 2"),
         ("plain", {}, {"classes": [0, -1]}, ValueError, "class -1 is out of range"),
@@ -217,13 +210,16 @@ WIRINGS = {
         ("plain", {}, {"classes": torch.sum}, TypeError, "passed as target="),
         ("plain", {}, {"classes": torch.arange(4)}, ValueError, r"labels\[:, None\]"),
         ("plain", {}, {"target": torch.sum}, ValueError, r"target must return .* got \(\)"),
-        ("plain", {}, {"inputs": torch.ones(3, 8, 8)}, ValueError, r"got \(3, 8, 8\)"),
+        ("plain", {}, {"inputs": torch.ones(3, 8)}, ValueError, r"got \(3, 8\)"),
+        ("plain", {}, {"inputs": [torch.ones(1, 3, 8, 8)]}, TypeError, "go in args="),
+        ("plain", {}, {"args": torch.ones(4)}, TypeError, "args must be a tuple"),
+        ("plain", {"layer": "body", "reshape": torch.flatten}, {}, ValueError, "no feature map"),
     ],
 )
 def test_bad_input_is_named_and_leaves_the_model(
     model, inputs, wiring, options, call, kind, message
 ):
-    wired = Wired(model, WIRINGS[wiring]).train()
+    wired = rewired(model, WIRINGS[wiring]).train()
     before = state_of(wired)
     with pytest.raises(kind, match=message):
         Explainer(wired, **options)(**{"inputs": inputs, **call})
@@ -231,4 +227,4 @@ def test_bad_input_is_named_and_leaves_the_model(
 
 
 def test_the_search_passes_over_an_unused_branch(model, inputs):
-    assert Explainer(Wired(model, WIRINGS["unused"]))(inputs).layer == "stem"
+    assert Explainer(rewired(model, WIRINGS["unused"]))(inputs).layer == "stem"

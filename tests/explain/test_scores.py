@@ -6,7 +6,7 @@ from torch import nn
 
 from hpkern import Explainer, deletion_insertion, relevance_index
 from tests.conftest import CPU_BACKENDS
-from tests.explain.models import classifier, state_of
+from tests.explain.models import Net, classifier, detector, state_of
 
 MODES = ["evidence", "area", "minmax"]
 
@@ -92,8 +92,58 @@ def test_a_faithful_map_beats_its_opposite(classes):
     )
     assert (good.deletion < bad.deletion).all() and (good.insertion > bad.insertion).all()
     assert state_of(model) == before
-    probabilities = result.logits.softmax(1) if classes > 1 else result.logits.sigmoid()
+    probabilities = result.logits.softmax(1)
+    if classes == 1:
+        probabilities = torch.cat([-result.logits, result.logits], 1).sigmoid()
     torch.testing.assert_close(good.deletion_curve[..., 0], probabilities.amax(1, keepdim=True))
+
+
+ENDINGS = {
+    "softmax": (3, lambda y: y.softmax(1)),
+    "log-softmax": (3, lambda y: y.log_softmax(1)),
+    "softmax by hand": (3, lambda y: y.exp() / y.exp().sum(1, keepdim=True)),
+    "mean of softmaxes": (3, lambda y: torch.stack([y.softmax(1)] * 2).mean(0)),
+    "sigmoid": (1, lambda y: y.sigmoid().squeeze(1)),
+}
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_a_model_that_gives_probabilities_gets_no_second_softmax(ending):
+    classes, end = ENDINGS[ending]
+    net, inputs = classifier(classes), torch.randn(4, 3, 8, 8)
+    net.head.bias.data -= net(inputs).mean(0).detach()
+    model = Net(lambda m, x: end(m.net(x)), net=net)
+    plain, result = Explainer(net)(inputs), Explainer(model)(inputs)
+    assert torch.equal(result.classes, plain.classes)
+    torch.testing.assert_close(result.probabilities, plain.probabilities)
+    torch.testing.assert_close(
+        *(
+            deletion_insertion(each, inputs, plain.maps, plain.classes, steps=3)
+            for each in (model, net)
+        )
+    )
+
+
+def test_sigmoids_of_several_labels_are_kept():
+    model, inputs = classifier().append(nn.Sigmoid()), torch.randn(2, 3, 8, 8)
+    result = Explainer(model)(inputs, "all")
+    scores = deletion_insertion(model, inputs, result.maps, "all", steps=1)
+    torch.testing.assert_close(result.probabilities, model(inputs))
+    torch.testing.assert_close(scores.deletion_curve[..., 0], model(inputs))
+
+
+def test_one_logit_explains_the_prediction_unless_its_class_is_given():
+    inputs = torch.tensor([[-5.0, 1, 0], [5, -1, 0]]).view(2, 1, 1, 3)
+    explain = Explainer(detector())
+    result = explain(inputs)
+    assert result.classes.tolist() == [[-1], [0]]
+    assert result.maps.flatten(1).tolist() == [[1, 0, 0], [1, 0, 0]]
+    assert explain(inputs, 0).maps.flatten(1).tolist() == [[0, 1, 0], [1, 0, 0]]
+    assert torch.equal(explain(inputs, result.classes).raw, result.raw)
+    # Removing the evidence makes either prediction less certain.
+    curves = deletion_insertion(detector(), inputs, result.maps, result.classes, steps=3)
+    expected = torch.tensor([4 / 3, -1 / 3]).sigmoid().expand(2, 2)
+    torch.testing.assert_close(curves.deletion_curve[:, 0, :2], expected)
 
 
 def test_ties_favour_no_part_of_the_image_and_nan_scores_nan():
