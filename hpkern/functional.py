@@ -3,6 +3,7 @@
 from hpkern.ops.bpca.functional import bpca_pool2d, bpca_pool3d, bpca_unpool2d, bpca_unpool3d
 from hpkern.ops.cam.function import cam, cam_overlay
 from hpkern.ops.color.function import combine_stains, hed_jitter, hsv_jitter, separate_stains
+from hpkern.ops.norm.functional import group_norm_act
 
 __all__ = [
     "bpca_pool2d",
@@ -12,6 +13,7 @@ __all__ = [
     "cam",
     "cam_overlay",
     "combine_stains",
+    "group_norm_act",
     "hed_jitter",
     "hsv_jitter",
     "separate_stains",

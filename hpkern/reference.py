@@ -27,3 +27,5 @@ bpca_unpool2d = _in_plain_pytorch(functional.bpca_unpool2d)
 """See `hpkern.functional.bpca_unpool2d`."""
 bpca_unpool3d = _in_plain_pytorch(functional.bpca_unpool3d)
 """See `hpkern.functional.bpca_unpool3d`."""
+group_norm_act = _in_plain_pytorch(functional.group_norm_act)
+"""See `hpkern.functional.group_norm_act`."""

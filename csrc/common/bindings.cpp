@@ -50,6 +50,8 @@ void bind(pybind11::module_& module) {
   bind_cam(module.def_submodule("cam"));
 
   bind_color(module.def_submodule("color"));
+
+  bind_norm(module.def_submodule("norm"));
 }
 
 }  // namespace hpkern

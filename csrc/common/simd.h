@@ -51,6 +51,23 @@ HPKERN_INLINE Vec<To, kWidth<V>> convert(V value) {
   return __builtin_convertvector(value, Vec<To, kWidth<V>>);
 }
 
+// convert<double>. GCC 12 does it in two halves unless it is given the instruction.
+template <class V>
+HPKERN_INLINE Vec<double, kWidth<V>> widen(V value) {
+#ifdef __AVX512F__
+  if constexpr (std::is_same_v<V, Vec<float, 8>>) return _mm512_maskz_cvtps_pd(-1, value);
+#endif
+#ifdef __AVX2__
+  if constexpr (std::is_same_v<V, Vec<float, 4>>) return _mm256_cvtps_pd(value);
+#endif
+  return convert<double>(value);
+}
+
+template <int N, class T>
+HPKERN_INLINE Vec<T, N> broadcast(T value) {
+  return value - Vec<T, N>{};  // Adding zero would turn -0 into 0, and so cost an instruction.
+}
+
 template <class To, class V>
 HPKERN_INLINE Vec<To, kWidth<V>> bit_cast(V value) {
   return reinterpret_cast<Vec<To, kWidth<V>>>(value);

@@ -10,6 +10,7 @@ from hpkern.check.cases import CASES
 OPERATORS = """
     bpca_pool bpca_pool_backward bpca_project bpca_update bpca_expand bpca_expand_backward
     hed_jitter hed_jitter_backward hsv_jitter log_affine cam_weighted_sum cam_maps cam_overlays
+    norm_forward norm_apply norm_backward
 """.split()  # noqa: SIM905
 
 

@@ -1,0 +1,1 @@
+"""Group and instance norm, fused with ReLU, LeakyReLU or PReLU."""
