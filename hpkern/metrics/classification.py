@@ -13,11 +13,10 @@ from numpy.typing import ArrayLike
 from scipy import sparse, special
 from sklearn.metrics import confusion_matrix, roc_curve
 
-from hpkern.metrics.intervals import Estimate, bootstrap
+from hpkern.metrics.intervals import MIN_GROUPS, Estimate, bootstrap, effective_groups
 
 _PER_CLASS = ("precision", "recall", "f1", "auc")
 _MAX_CURVE_POINTS = 200
-_ENOUGH_GROUPS = 10
 
 
 class Curve(TypedDict):
@@ -78,7 +77,9 @@ def score(
     # Log-odds rank as probabilities do, but confident ones do not round to a tie.
     odds = {k: logits[:, k] - special.logsumexp(np.delete(logits, k, 1), axis=1) for k in scored}
     statistics = _statistics(odds, labels, predictions, groups, len(classes))
-    estimates = bootstrap(statistics, groups, resamples)
+    estimates = bootstrap(
+        statistics, groups, resamples, subsets=_subsets(labels, predictions, groups)
+    )
     per_class = {k: {name: estimates.pop(f"{name} {k}") for name in _PER_CLASS} for k in scored}
     if positive is not None:
         undefined = Estimate(value=math.nan, low=math.nan, high=math.nan)
@@ -91,7 +92,7 @@ def score(
         classes=list(classes),
         images=len(labels),
         groups=count,
-        units=f"{count} {'image' if image_level else 'group'}{'s' * (count > 1)}",
+        units=f"{count} {'image' if image_level else 'group'}{'s' if count > 1 else ''}",
         positive=None if positive is None else classes[positive],
         confusion=confusion_matrix(labels, predictions, labels=range(len(classes))).tolist(),
         overall=estimates,
@@ -107,9 +108,10 @@ def _check(
     logits: np.ndarray, labels: np.ndarray, groups: np.ndarray, classes: int, positive: int | None
 ) -> None:
     count = labels.size
-    if not count or (logits.shape, labels.shape, groups.shape) != (
-        (count, classes),
-        *[(count,)] * 2,
+    if (
+        not count
+        or logits.shape != (count, classes)
+        or not labels.shape == groups.shape == (count,)
     ):
         raise ValueError(
             f"expected (N, {classes}) logits with N > 0 labels and groups, "
@@ -162,6 +164,23 @@ def _statistics(
     return statistics
 
 
+def _subsets(labels: np.ndarray, predictions: np.ndarray, groups: np.ndarray) -> dict[str, float]:
+    """How many groups each ratio rests on. A mean over classes rests on its scarcest class."""
+    subsets = {"group_accuracy": float(len(np.unique(groups)))}
+    for k in np.unique(labels):
+        true = effective_groups(groups[labels == k])
+        counts = {
+            "precision": effective_groups(groups[predictions == k]),
+            "recall": true,
+            "f1": true,
+            "auc": min(true, effective_groups(groups[labels != k])),
+        }
+        for name, count in counts.items():
+            subsets[f"{name} {k}"] = count
+            subsets[name] = min(count, subsets.get(name, count))
+    return subsets | {"balanced_accuracy": subsets["recall"]}
+
+
 def _weighted_area(positive: np.ndarray, odds: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
     """The AUC as the weighted share of pairs in the right order, ties counting half."""
     negatives = np.flatnonzero(~positive)[odds[~positive].argsort()]
@@ -193,9 +212,10 @@ def _flags(scores: Scores) -> list[str]:
         flags.append(f"Precision is undefined for what was never predicted: {', '.join(never)}.")
     if len(per_class) < 2:
         flags.append("The AUC is undefined, since the test images are all of one class.")
-    if 1 < scores["groups"] < _ENOUGH_GROUPS:
-        flags.append(f"Intervals from only {scores['units']} are rough, and may be too narrow.")
     defined = [each for each in scores["overall"].values() if not math.isnan(each["value"])]
     if any(math.isnan(each["low"]) for each in defined):
-        flags.append(f"Some scores have no interval: they hang on too few of {scores['units']}.")
+        flags.append(
+            f"Some scores have no interval: they rest on fewer than {MIN_GROUPS} of the "
+            f"{scores['units']}, counting small ones as less, or no resample changes them."
+        )
     return flags

@@ -8,9 +8,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy import stats
 
+MIN_GROUPS = 10
+"""With fewer, a bootstrap interval of skewed scores holds the truth in under 90% of samples."""
+
 _TAIL = 0.025
 _WEIGHTS_AT_ONCE = 1 << 20
-_MIN_DEFINED = 0.8  # any one group is missing from a quarter of the resamples or more
+_MIN_DEFINED_SHARE = 0.8  # of the resamples
 
 
 class Estimate(TypedDict):
@@ -30,15 +33,21 @@ class PairedTest(TypedDict):
 
 
 def t_interval(values: ArrayLike, test_to_train: float = 0) -> Estimate:
-    """The mean of repeated runs, ± t · sd / √n. One run has no interval.
+    """The mean of repeated runs, ± t · sd / √n. One run, or runs that agree, give no interval.
 
     For runs on random splits of one data set, `test_to_train` is as in `paired_test`.
     """
     runs = _vector(values, "values")
-    mean, reach = float(runs.mean()), math.nan
-    if len(runs) > 1:
-        reach = stats.t.isf(_TAIL, len(runs) - 1) * _standard_error(runs, test_to_train)
-    return Estimate(value=mean, low=float(mean - reach), high=float(mean + reach))
+    mean, margin = float(runs.mean()), math.nan
+    if _varies(runs):
+        margin = stats.t.isf(_TAIL, len(runs) - 1) * _standard_error(runs, test_to_train)
+    return Estimate(value=mean, low=float(mean - margin), high=float(mean + margin))
+
+
+def effective_groups(groups: ArrayLike) -> float:
+    """How many groups of equal size would tell as much about a mean over these cases (Kish)."""
+    sizes = np.unique(np.asarray(groups), return_counts=True)[1]
+    return float(sizes.sum() ** 2 / (sizes**2).sum()) if len(sizes) else 0.0
 
 
 def bootstrap(
@@ -47,18 +56,23 @@ def bootstrap(
     resamples: int = 2000,
     seed: int = 0,
     inflation: float = 1,
+    subsets: Mapping[str, float] | None = None,
 ) -> dict[str, Estimate]:
     """Percentile intervals from drawing whole groups, such as patients, with replacement.
 
     Plain percentiles are too close together for few groups, so they are moved outwards to where a
-    t interval would reach (Hesterberg's expanded percentile interval).
+    t interval would reach (Hesterberg's expanded percentile interval). A statistic gets no
+    interval if it rests on fewer than `MIN_GROUPS` effective groups, or if no resample changes it,
+    as with an accuracy of 1.
 
     Args:
         statistics: Takes (B, N) weights, how often each of B resamples holds each case, and gives
             each statistic's B values by name. Resamples in which one is NaN are left out of its
-            interval. If over a fifth are, as when it hangs on a single group, it gets none.
-        groups: Each case's group. One group alone gives no interval.
+            interval. If over a fifth are, it gets none.
+        groups: Each case's group.
         inflation: How many times the variance is that of independent groups.
+        subsets: For each statistic that rests on only some of the cases, as a class's recall does,
+            the `effective_groups` among those.
     """
     names, member_of = np.unique(np.asarray(groups), return_inverse=True)
     if member_of.ndim != 1 or not len(names):
@@ -68,15 +82,18 @@ def bootstrap(
     sizes = [min(step, resamples - done) for done in range(0, resamples, step)]
     draws = [
         statistics(random.multinomial(len(names), chances, size)[:, member_of].astype(float))
-        for size in sizes * (len(names) > 1)
+        for size in sizes
     ]
-    estimates, tail = {}, _expanded_tail(max(len(names), 2), inflation)
+    estimates, all_groups = {}, effective_groups(member_of)
     for name, value in statistics(np.ones((1, len(member_of)))).items():
         values = np.concatenate([[], *(draw[name] for draw in draws)])
-        values = values[~np.isnan(values)]
-        enough = len(values) > _MIN_DEFINED * resamples
-        low, high = np.quantile(values, [tail, 1 - tail]) if enough else (math.nan, math.nan)
-        estimates[name] = Estimate(value=float(value[0]), low=float(low), high=float(high))
+        values, count = values[~np.isnan(values)], (subsets or {}).get(name, all_groups)
+        low = high = math.nan
+        if count >= MIN_GROUPS and len(values) > _MIN_DEFINED_SHARE * resamples:
+            tail = _expanded_tail(count, inflation)
+            if _varies(bounds := np.quantile(values, [tail, 1 - tail])):
+                low, high = bounds.tolist()
+        estimates[name] = Estimate(value=float(value[0]), low=low, high=high)
     return estimates
 
 
@@ -127,8 +144,7 @@ def paired_test(first: ArrayLike, second: ArrayLike, test_to_train: float = 0) -
         raise ValueError(f"expected pairs, got {len(first)} and {len(second)} values")
     differences = first - second
     count, mean = len(differences), float(differences.mean())
-    rounding = 4 * np.finfo(float).eps * np.abs([first, second]).max()
-    if not np.ptp(differences) > rounding:
+    if not _varies(differences):
         return PairedTest(difference=mean, t=math.nan, p=math.nan)
     t = mean / _standard_error(differences, test_to_train)
     return PairedTest(difference=mean, t=t, p=float(2 * stats.t.sf(abs(t), count - 1)))
@@ -143,17 +159,22 @@ def holm(p_values: ArrayLike) -> list[float]:
     return adjusted.clip(max=1).tolist()
 
 
+def _varies(values: ArrayLike) -> bool:
+    """Whether they differ by more than rounding."""
+    return bool(np.ptp(values) > 1e-12 * np.abs(values).max())
+
+
 def _standard_error(runs: np.ndarray, test_to_train: float) -> float:
     return math.sqrt((1 / len(runs) + test_to_train) * runs.var(ddof=1))
 
 
-def _expanded_tail(groups: int, inflation: float) -> float:
-    reach = stats.t.isf(_TAIL, groups - 1) * math.sqrt(inflation * groups / (groups - 1))
-    return float(stats.norm.sf(reach))
+def _expanded_tail(groups: float, inflation: float) -> float:
+    margin = stats.t.isf(_TAIL, groups - 1) * math.sqrt(inflation * groups / (groups - 1))
+    return float(stats.norm.sf(margin))
 
 
 def _pair_inflation(values: np.ndarray, groups: np.ndarray, partners: np.ndarray) -> float:
-    """The variance where any shared member ties two cases, over that where only a group does."""
+    """By what factor the variance of the mean grows because pairs share members."""
     alike = groups[:, None] == groups
     crossed = groups[:, None] == partners
     tied = alike | crossed | crossed.T | (partners[:, None] == partners)

@@ -46,12 +46,14 @@ def test_the_values_are_scikit_learns(classes, seed):
 
 def test_a_resample_is_scored_as_scikit_learn_scores_it():
     random = np.random.default_rng(1)
-    labels, groups = np.arange(90) % 3, np.arange(90) // 9
+    labels, groups = np.arange(90) % 3, np.arange(90) // 3
     logits = random.normal(size=(90, 3)) + np.eye(3)[labels]
-    overall = score(logits, labels, groups, "abc", resamples=1)["overall"]
-    weights = np.random.default_rng(0).multinomial(10, [0.1] * 10)[groups]
-    for name, expected in scikit_learns(logits, labels, weights).items():
-        assert overall[name]["low"] == pytest.approx(expected)
+    overall = score(logits, labels, groups, "abc", resamples=2)["overall"]
+    resamples = np.random.default_rng(0).multinomial(30, [1 / 30] * 30, 2)[:, groups]
+    first, second = (scikit_learns(logits, labels, weights) for weights in resamples)
+    for name in first:  # the percentiles of two values lie evenly about their mean
+        total = overall[name]["low"] + overall[name]["high"]
+        assert total == pytest.approx(first[name] + second[name])
 
 
 def test_a_worked_example():
@@ -64,7 +66,7 @@ def test_a_worked_example():
     assert overall["majority_baseline"] == pytest.approx(4 / 6)
     assert overall["group_accuracy"] == pytest.approx((0.75 + 1 + 0) / 3)
     assert scores["roc"]["ill"]["true_positive_rate"] == [0, 0.75, 1]
-    assert "only 3 groups" in json.dumps(scores)
+    assert "fewer than 10 of the 3 groups" in scores["flags"][0]
 
 
 def test_a_class_without_test_images_is_left_out_but_predicting_it_is_wrong():
@@ -92,6 +94,13 @@ def test_means_get_no_interval_if_a_class_lies_in_one_group():
     for name in "balanced_accuracy", "precision", "f1", "auc":
         assert scores["overall"][name]["value"] > 0 and math.isnan(scores["overall"][name]["low"])
     assert "no interval" in scores["flags"][0]
+
+
+def test_a_class_with_few_groups_gets_no_interval_while_the_other_does():
+    labels, wrong = (np.arange(60) < 5).astype(int), np.arange(60) % 4 == 0
+    overall = score(np.eye(2)[labels ^ wrong], labels, range(60), "ab", positive=1)["overall"]
+    assert overall["specificity"]["low"] < overall["specificity"]["high"]
+    assert np.isnan([overall[name]["low"] for name in ("sensitivity", "auc", "f1")]).all()
 
 
 def test_image_level_scores_speak_of_no_groups():

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from hpkern.metrics.intervals import (
+    MIN_GROUPS,
     bootstrap,
     bootstrap_mean,
     bootstrap_over_runs,
@@ -45,9 +46,27 @@ def coverage(estimates):
     return np.mean([each["low"] < 0 < each["high"] for each in estimates])
 
 
-def test_eight_groups_give_an_interval_that_holds_the_truth():
-    samples = np.random.default_rng(0).normal(size=(300, 8))
-    assert coverage(bootstrap_mean(each, resamples=500) for each in samples) > 0.92  # plain: 0.88
+@pytest.mark.parametrize("groups", [4, MIN_GROUPS - 1, MIN_GROUPS, 20])
+@pytest.mark.parametrize("kind", ["dice", "right or wrong"])
+def test_an_interval_that_is_given_holds_the_truth(kind, groups):
+    random, shape = np.random.default_rng(0), (300, groups)
+    scores = random.beta(9, 1, shape) if kind == "dice" else random.random(shape) < 0.9
+    estimates = [bootstrap_mean(each - 0.9, resamples=400) for each in scores]
+    given = [each for each in estimates if not math.isnan(each["low"])]
+    if groups < MIN_GROUPS:
+        assert not given
+    else:
+        assert len(given) > 150 and coverage(given) > 0.9
+
+
+def test_one_large_group_among_small_ones_gives_no_interval():
+    groups = np.r_[np.zeros(200), np.arange(1, 20)]
+    assert math.isnan(bootstrap_mean(np.arange(219), groups)["low"])
+
+
+def test_values_that_agree_give_no_interval():
+    for estimate in t_interval([1, 1, 1]), bootstrap_mean([0.7] * 30):
+        assert math.isnan(estimate["low"])
 
 
 def test_pairs_that_share_subjects_widen_the_interval():
@@ -61,21 +80,21 @@ def test_pairs_that_share_subjects_widen_the_interval():
     assert widening == pytest.approx(math.sqrt(2), abs=0.15) and atlas == alone
 
 
-@given(st.lists(st.floats(0, 1), min_size=2, max_size=8), st.integers(2, 5))
+@given(st.lists(st.integers(0, 9), min_size=10, max_size=14), st.integers(2, 5))
 def test_copies_within_a_group_do_not_narrow_the_interval(values, copies):
     groups = np.arange(len(values)).repeat(copies)
     assert bootstrap_mean(np.repeat(values, copies), groups) == pytest.approx(
-        bootstrap_mean(values)
+        bootstrap_mean(values), nan_ok=True
     )
 
 
 def test_a_statistic_that_hangs_on_one_group_has_no_interval():
     def statistics(weights):
-        counts = {"one": weights[:, 0], "two": weights[:, :2].sum(1)}
+        counts = {"one": weights[:, 0], "five": weights[:, :5].sum(1)}
         return {name: np.where(count > 0, count, np.nan) for name, count in counts.items()}
 
-    result = bootstrap(statistics, ["a", "b", "c"])
-    assert result["two"] == {"value": 2, "low": 1, "high": 3}
+    result = bootstrap(statistics, range(12))
+    assert result["five"]["low"] < 5 < result["five"]["high"]
     assert result["one"]["value"] == 1 and math.isnan(result["one"]["low"])
 
 
