@@ -101,3 +101,9 @@ def real_data():
     if not (folder := os.environ.get("HPKERN_TEST_DATA")):
         pytest.skip("HPKERN_TEST_DATA is not set")
     return Path(folder)
+
+
+@pytest.fixture
+def blank_plots(monkeypatch):
+    """Reports are built, but their plots are not drawn, which takes longer than a tiny training."""
+    monkeypatch.setattr("hpkern.recipes.reporting.page._plot_address", lambda figure: "")

@@ -4,29 +4,33 @@ import importlib
 import inspect
 import typing
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
-from typer.core import TyperGroup
+from typer.core import TyperCommand, TyperGroup
 
 from hpkern.cli.errors import resumable
 from hpkern.recipes import RECIPES
 
+if TYPE_CHECKING:
+    from hpkern.recipes.settings import RecipeSettings
+
 
 class _Recipes(TyperGroup):
-    """Builds a recipe's command when it is asked for, as settings need the recipes extra."""
+    """Builds a recipe's command when it is asked for, as its settings need an extra."""
 
     def list_commands(self, ctx: Any) -> list[str]:
         return list(RECIPES)
 
-    def get_command(self, ctx: Any, cmd_name: str) -> Any:
+    def get_command(self, ctx: Any, cmd_name: str) -> TyperCommand | None:
         return command(f"hpkern.recipes.{cmd_name}") if cmd_name in RECIPES else None
 
 
 app = typer.Typer(cls=_Recipes, no_args_is_help=True, help="Run a training recipe.")
 
 
-def command(package: str) -> Any:
+def command(package: str) -> TyperCommand:
+    """The command of the recipe in this package."""
     package = package.replace("-", "_")
     settings = importlib.import_module(f"{package}.settings").Settings
 
@@ -42,7 +46,9 @@ def command(package: str) -> Any:
     presets = "|".join(settings.presets)
     parameters = [
         _flag("out", Path, ..., help="The run folder. An unfinished run in it resumes."),
-        _flag("preset", str, None, help="Other defaults, which flags override.", metavar=presets),
+        _flag(
+            "preset", str, None, help="A set of defaults, which flags override.", metavar=presets
+        ),
         _flag("config", Path, None, help="A YAML file of settings, which flags override."),
         *(_setting_flag(settings, name) for name in settings.model_fields),
     ]
@@ -50,7 +56,7 @@ def command(package: str) -> Any:
     train.__annotations__ = {each.name: each.annotation for each in parameters}
     single = typer.Typer(add_completion=False)
     single.command(settings.recipe, help=settings.__doc__)(train)
-    return typer.main.get_command(single)
+    return typing.cast(TyperCommand, typer.main.get_command(single))
 
 
 def _flag(name: str, kind: Any, default: Any, *names: str, **option: Any) -> inspect.Parameter:
@@ -62,10 +68,10 @@ def _flag(name: str, kind: Any, default: Any, *names: str, **option: Any) -> ins
     )
 
 
-def _setting_flag(settings: Any, name: str) -> inspect.Parameter:
-    """Flags stay text and default to None, so that the settings convert, check and fill them."""
+def _setting_flag(settings: "type[RecipeSettings]", name: str) -> inspect.Parameter:
+    """A flag passes its text on, or None if absent. The settings convert, check and fill it in."""
     field = settings.model_fields[name]
-    types = _leaves(field.annotation)
+    types = settings.types_of(name)
     default = None if field.is_required() else field.default
     shown = ",".join(map(str, default)) if isinstance(default, tuple) else str(default)
     option: dict[str, Any] = {
@@ -81,14 +87,3 @@ def _setting_flag(settings: Any, name: str) -> inspect.Parameter:
     kind, more = (list[str], ",...") if tuple in types else (str, "")
     flag = f"--{name.replace('_', '-')}"
     return _flag(name, kind | None, None, flag, metavar=f"<{metavar}{more}>", **option)
-
-
-def _leaves(annotation: Any) -> list[Any]:
-    """The plain types and literal values in an annotation, outermost first."""
-    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
-    if origin is None:
-        return [] if annotation in (type(None), ...) else [annotation]
-    if origin is Literal:
-        return list(arguments)
-    inner = arguments[:1] if origin is Annotated else arguments
-    return [tuple] * (origin is tuple) + [leaf for each in inner for leaf in _leaves(each)]

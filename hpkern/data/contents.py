@@ -14,11 +14,11 @@ class Content(NamedTuple):
 
 
 Contents = Mapping[str, Content]
-"""By names that stay the same when the data set is moved."""
+"""Its keys are names that stay the same when the data set is moved."""
 
 
 def content_of(file: Path, *arrays: np.ndarray) -> Content:
-    """From the decoded arrays, which are at hand, and which outlast saving in another format."""
+    """The digest is of the decoded arrays, so saving the file in another format keeps it."""
     digest = hashlib.sha256()
     for array in arrays:
         digest.update(str(array.shape).encode())

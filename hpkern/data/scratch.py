@@ -1,4 +1,4 @@
-"""Room on disk for what would otherwise pile up in memory."""
+"""Temporary storage on disk, for arrays that would not all fit in memory."""
 
 import os
 import shutil
@@ -9,9 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from hpkern._files import WriteError
+
 
 class Scratch:
-    """Numbered slots in a file without a name: it goes with the process, however that ends.
+    """Numbered slots in a nameless file, which is freed however the process ends.
 
     Threads and loader workers may share it.
     """
@@ -35,9 +37,16 @@ class Scratch:
             )
 
     def write(self, slot: int, values: np.ndarray, offset: int = 0) -> None:
-        start = slot * self._slot_bytes + offset
-        if os.pwrite(self._descriptor, np.ascontiguousarray(values).data, start) < values.nbytes:
-            raise OSError(f"{tempfile.gettempdir()} is full; set TMPDIR to a larger disk")
+        start, data = slot * self._slot_bytes + offset, np.ascontiguousarray(values).data.cast("B")
+        try:
+            while data:  # a write that meets a full disk is cut short, and only the next one fails
+                written = os.pwrite(self._descriptor, data, start)
+                start, data = start + written, data[written:]
+        except OSError as error:
+            raise WriteError(
+                f"cannot write a temporary file in {tempfile.gettempdir()}: {error.strerror}; "
+                "set TMPDIR to a larger disk"
+            ) from error
 
     def read_into(self, slot: int, values: np.ndarray, offset: int = 0) -> None:
         os.preadv(self._descriptor, [values.data], slot * self._slot_bytes + offset)

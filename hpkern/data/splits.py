@@ -12,8 +12,8 @@ import numpy as np
 VALIDATION_SHARE = 0.2
 _LARGEST_VALIDATION_SHARE = 0.4  # coarse groups can overshoot; past this, training needs them more
 _GOOD_ENOUGH = 0.05  # mean error in the classes' shares; insisting on less makes all seeds alike
-_MAX_DEALS = 64
-_GROUPS_IN_ALL_DEALS = 2000  # with many groups, one deal is as good as another
+_MAX_TRIES = 64
+_GROUPS_IN_ALL_TRIES = 2000  # with many groups, one assignment is as good as another
 
 
 class Split(NamedTuple):
@@ -30,12 +30,12 @@ def folds(
     """Cross-validation: each item is tested once, unless its group is pinned to training."""
     if count < 2:
         raise ValueError(f"expected 2 folds or more, got {count}")
-    census = _Census(labels, groups)
-    census.require(count, f"{count} folds")
+    table = _GroupCounts(labels, groups)
+    table.require(count, f"{count} folds")
     random = np.random.default_rng(seed)
     # Part 0 is for pinned groups alone.
-    parts = _best_deal(census.counts, census.pinned, [0, *[1 / count] * count], random)
-    return [census.split(parts == fold + 1, validation, random) for fold in range(count)]
+    parts = _best_assignment(table.counts, table.pinned, [0, *[1 / count] * count], random)
+    return [table.split(parts == fold + 1, validation, random) for fold in range(count)]
 
 
 def hold_outs(
@@ -49,25 +49,25 @@ def hold_outs(
     """Random splits that test about `test_share` of each class, and differ if the groups allow."""
     if not 0 < test_share < 1:
         raise ValueError(f"the test share must lie between 0 and 1, got {test_share}")
-    census = _Census(labels, groups)
-    census.require(1, "a test set")
+    table = _GroupCounts(labels, groups)
+    table.require(1, "a test set")
     random = np.random.default_rng(seed)
     splits: list[Split] = []
     seen: set[bytes] = set()
     for _ in range(repeats):
         shares = [1 - test_share, test_share]
-        parts = _best_deal(census.counts, census.pinned, shares, random, seen)
+        parts = _best_assignment(table.counts, table.pinned, shares, random, seen)
         seen.add(parts.tobytes())
-        splits.append(census.split(parts == 1, validation, random))
+        splits.append(table.split(parts == 1, validation, random))
     return splits
 
 
 def untested_classes(labels: Sequence[str], groups: Sequence[str]) -> list[str]:
     """The classes that lie wholly in groups pinned to training."""
-    return _Census(labels, groups).untested
+    return _GroupCounts(labels, groups).untested
 
 
-class _Census:
+class _GroupCounts:
     """How many items of each class each group holds."""
 
     def __init__(self, labels: Sequence[str], groups: Sequence[str]) -> None:
@@ -111,45 +111,47 @@ def _holding_rare_classes(counts: np.ndarray, fewer_groups_than: int) -> np.ndar
 
 
 def _validation_groups(counts: np.ndarray, random: np.random.Generator) -> np.ndarray:
-    """None at all, rather than too many, or a single class by which to judge a classifier."""
+    """Which groups to validate on: none if they would be too many, or all of one class."""
     pinned = _holding_rare_classes(counts, fewer_groups_than=3)
-    chosen = _best_deal(counts, pinned, [1 - VALIDATION_SHARE, VALIDATION_SHARE], random) == 1
+    chosen = _best_assignment(counts, pinned, [1 - VALIDATION_SHARE, VALIDATION_SHARE], random) == 1
     held = counts[chosen].sum(0)
     varied = np.count_nonzero(held) >= min(2, len(held))
-    return chosen & (varied and held.sum() <= _LARGEST_VALIDATION_SHARE * counts.sum())
+    is_usable = varied and held.sum() <= _LARGEST_VALIDATION_SHARE * counts.sum()
+    return chosen if is_usable else np.zeros_like(chosen)
 
 
-def _best_deal(
+def _best_assignment(
     counts: np.ndarray,
     pinned: np.ndarray,
     shares: Sequence[float],
     random: np.random.Generator,
     seen: Collection[bytes] = (),
 ) -> np.ndarray:
-    """Each group's part, from the first of several deals that is good enough, or the best."""
+    """Each group's part, from the first of several tries that is good enough, or the best."""
     totals, wanted = counts.sum(0), np.array(shares)
-    dealt = counts[~pinned].any(0)
+    assignable = counts[~pinned].any(0)
 
-    def flaws(parts: np.ndarray) -> tuple[int, int, bool, int, float]:
+    def cost(parts: np.ndarray) -> tuple[int, int, bool, int, float]:
+        """The ways in which an assignment falls short, the gravest first."""
         held = np.stack([counts[parts == part].sum(0) for part in range(1, len(shares))])
         return (
             int((held == totals).sum()),  # classes that training would lack
-            int((~held.any(1)).sum()),
+            int((~held.any(1)).sum()),  # empty parts
             parts.tobytes() in seen,
-            int((held[:, dealt] == 0).sum()),
+            int((held[:, assignable] == 0).sum()),  # classes that a held-out part lacks
             max(_GOOD_ENOUGH, np.abs(held / totals - wanted[1:, None]).mean()),
         )
 
-    deals = []
-    for _ in range(min(_MAX_DEALS, 1 + _GROUPS_IN_ALL_DEALS // len(counts))):
-        parts = _deal(counts, pinned, wanted, random)
-        if (found := flaws(parts)) == (0, 0, False, 0, _GOOD_ENOUGH):
+    tries = []
+    for _ in range(min(_MAX_TRIES, 1 + _GROUPS_IN_ALL_TRIES // len(counts))):
+        parts = _assign(counts, pinned, wanted, random)
+        if (found := cost(parts)) == (0, 0, False, 0, _GOOD_ENOUGH):
             return parts
-        deals.append((found, parts))
-    return min(deals, key=lambda deal: deal[0])[1]
+        tries.append((found, parts))
+    return min(tries, key=lambda each: each[0])[1]
 
 
-def _deal(
+def _assign(
     counts: np.ndarray, pinned: np.ndarray, shares: np.ndarray, random: np.random.Generator
 ) -> np.ndarray:
     """Give the groups, in random order, each to the part that most lacks its classes.

@@ -11,7 +11,8 @@ from pathlib import Path
 MAX_BYTES = 2**29
 _SEPARATORS = ",;\t|"
 _HEADER_WITHIN = 50  # rows that are not empty
-_END = "\0"  # a last line of our own, which a quote that is never closed swallows
+# Added as a last line. A quote that is never closed shows itself by taking this into its cell.
+_SENTINEL = "\0"
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
 Columns = Mapping[str, Sequence[str]]
@@ -36,19 +37,19 @@ def read_table(path: Path, columns: Columns, required: Collection[str]) -> list[
     text = _read_text(path)
     separator, header_line, header = _find_header(text, columns, required, path)
     positions = _positions(header, columns)
-    keys = [_key(cell) for cell in header]
+    keys = [_normalized(cell) for cell in header]
     for position in positions.values():
         if keys.count(keys[position]) > 1:
             raise ValueError(f"{path} has two columns named {header[position]!r}; keep one")
     rows = []
     try:
-        for line, cells in _lines(f"{text}\n{_END}", separator, after=header_line):
-            if cells == [_END]:
+        for line, cells in _lines(f"{text}\n{_SENTINEL}", separator, after=header_line):
+            if cells == [_SENTINEL]:
                 break
             if cells == header:  # files joined end to end repeat it
                 continue
             place = f"{path}, line {line}"
-            if cells[-1].endswith(_END):
+            if cells[-1].endswith(_SENTINEL):
                 raise ValueError(f"{path}: a quote is left open in {cells[-1][:-1][:80]!r}")
             if any(cells[len(header) :]):
                 raise ValueError(
@@ -75,10 +76,10 @@ def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]
     with path.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file:
         # Quoted, text stays in one cell where a spreadsheet also splits at semicolons.
         writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
-        writer.writerows(map(_inert, row) for row in itertools.chain([header], rows))
+        writer.writerows(map(_escape_formula, row) for row in itertools.chain([header], rows))
 
 
-def _inert(cell: object) -> object:
+def _escape_formula(cell: object) -> object:
     text = str(cell) if isinstance(cell, Path) else cell
     is_formula = isinstance(text, str) and text.lstrip().startswith(_FORMULA_STARTS)
     return f"'{text}" if is_formula else text
@@ -94,7 +95,7 @@ def _read_text(path: Path) -> str:
     except UnicodeDecodeError as error:
         cause = f"it has {error.object[max(error.start - 20, 0) : error.end]!r}"
     else:
-        if _END not in text:
+        if _SENTINEL not in text:
             return text.replace("\r\n", "\n").replace("\r", "\n")
         cause = "it has zero bytes"
     raise ValueError(f"{path} is not UTF-8 text ({cause}); save it as 'CSV UTF-8'")
@@ -122,12 +123,12 @@ def _find_header(
     if not candidates:
         raise ValueError(f"{path} is empty")
 
-    def merit(candidate: tuple[str, int, list[str]]) -> tuple[int, int, int, int]:
+    def rank(candidate: tuple[str, int, list[str]]) -> tuple[int, int, int, int]:
         _, line, cells = candidate
         found = _positions(cells, columns)
         return sum(name in found for name in required), len(found), -line, len(cells)
 
-    separator, line, header = max(candidates, key=merit)
+    separator, line, header = max(candidates, key=rank)
     found = _positions(header, columns)
     for name in required:
         if name not in found:
@@ -140,13 +141,13 @@ def _find_header(
 
 
 def _positions(header: Sequence[str], columns: Columns) -> dict[str, int]:
-    keys = [_key(cell) for cell in header]
+    keys = [_normalized(cell) for cell in header]
     positions = {}
     for name, aliases in columns.items():
-        if present := [key for key in map(_key, (name, *aliases)) if key in keys]:
+        if present := [key for key in map(_normalized, (name, *aliases)) if key in keys]:
             positions[name] = keys.index(present[0])
     return positions
 
 
-def _key(heading: str) -> str:
+def _normalized(heading: str) -> str:
     return re.sub(r"[\W_]", "", heading.casefold())

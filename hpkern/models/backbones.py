@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from hpkern.ops.cam.function import cam
 
 
-def create_backbone(name: str, pretrained: bool) -> Any:
+def create_backbone(name: str, pretrained: bool) -> nn.Module:
     """A channels-last timm model without its classifier. Only `pretrained` downloads anything."""
-    _checkpoint(name)
+    _pretrained_config(name)
     # VGG's 4096-wide layers are dropped below, and take seconds to initialise.
     narrow = name.startswith("vgg") and not pretrained
     options: dict[str, Any] = {"mlp_ratio": 1 / 4096} if narrow else {}
@@ -50,8 +50,8 @@ class Normalize(nn.Module):
 
     @classmethod
     def of(cls, backbone: str) -> Self:
-        """With the mean and deviation that the backbone's checkpoint was trained on."""
-        checkpoint = _checkpoint(backbone)
+        """Use the mean and deviation that the backbone's published weights were trained on."""
+        checkpoint = _pretrained_config(backbone)
         return cls(checkpoint.mean, checkpoint.std)
 
     def forward(self, images: Tensor) -> Tensor:
@@ -67,8 +67,9 @@ class Classifier(nn.Module):
     def __init__(self, backbone: str, classes: int, pretrained: bool) -> None:
         super().__init__()
         self.name = backbone
-        self.backbone = create_backbone(backbone, pretrained)
-        self.head = nn.Linear(self.backbone.num_features, classes)
+        backbone_model: Any = create_backbone(backbone, pretrained)  # timm has no common base class
+        self.backbone = backbone_model
+        self.head = nn.Linear(backbone_model.num_features, classes)
 
     def features(self, images: Tensor) -> Tensor:
         """The last feature map, (N, C, h, w)."""
@@ -105,7 +106,7 @@ class Classifier(nn.Module):
         return shape[2]
 
 
-def _checkpoint(name: str) -> PretrainedCfg:
+def _pretrained_config(name: str) -> PretrainedCfg:
     try:
         checkpoint = timm.get_pretrained_cfg(name) if timm.is_model(name) else None
     except RuntimeError:  # an unknown tag

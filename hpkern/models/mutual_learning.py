@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from torch import Tensor
 from torch.nn import functional as F
 
-_LESSONS = (("fusion", "resnet"), ("fusion", "transformer"), ("ensemble", "fusion"))
+_TEACHERS_AND_STUDENTS = (("fusion", "resnet"), ("fusion", "transformer"), ("ensemble", "fusion"))
 
 
 def distillation(teacher: Tensor, student: Tensor, temperature: float) -> Tensor:
@@ -13,8 +13,8 @@ def distillation(teacher: Tensor, student: Tensor, temperature: float) -> Tensor
 
     The teacher gets no gradient.
     """
-    taught, learnt = ((z.float() / temperature).log_softmax(1) for z in (teacher.detach(), student))
-    return temperature**2 * F.kl_div(learnt, taught, reduction="batchmean", log_target=True)
+    target, learnt = ((z.float() / temperature).log_softmax(1) for z in (teacher.detach(), student))
+    return temperature**2 * F.kl_div(learnt, target, reduction="batchmean", log_target=True)
 
 
 def mutual_losses(
@@ -28,9 +28,9 @@ def mutual_losses(
     Args:
         logits: (N, K) for each head that the model has, as `MvtOfml.heads` gives them.
         labels: (N,) class indices, or (N, K) probabilities.
-        temperature: Of the distillation. Cross-entropies are taken at 1.
-        ensemble_weight: Of the ensemble's cross-entropy beside a fusion head. Without one the
-            ensemble makes the prediction, and the weight is 1.
+        temperature: The temperature of the distillation. Cross-entropies are taken at 1.
+        ensemble_weight: The weight of the ensemble's cross-entropy beside a fusion head.
+            Without one the ensemble makes the prediction, and the weight is 1.
     """
     weights = {"ensemble": ensemble_weight} if "fusion" in logits else {}
     terms = {
@@ -38,8 +38,8 @@ def mutual_losses(
         for head, scores in logits.items()
         if (weight := weights.get(head, 1))
     }
-    for teacher, student in _LESSONS:
+    for teacher, student in _TEACHERS_AND_STUDENTS:
         if teacher in logits and student in logits:
-            lesson = distillation(logits[teacher], logits[student], temperature)
-            terms[f"{teacher} to {student}"] = lesson
+            term = distillation(logits[teacher], logits[student], temperature)
+            terms[f"{teacher} to {student}"] = term
     return terms

@@ -37,7 +37,7 @@ class VoxelMorph(nn.Module):
         half_resolution: Stop the decoder one level early, and enlarge the field trilinearly.
         squarings: If positive, the U-Net gives a velocity, which is integrated in so many steps.
         standardize: Z-score each image, and start from He's weights, which keep the variance.
-            With PyTorch's the images fade layer by layer, and learning is slow to begin.
+            With PyTorch's default weights the signal fades, and learning is slow to begin.
     """
 
     def __init__(
@@ -73,9 +73,10 @@ class VoxelMorph(nn.Module):
         self.head = nn.Conv3d(width // 2, 3, 3, padding=1)
         nn.init.normal_(self.head.weight, std=1e-5)
         self.head.bias = nn.Parameter(torch.zeros(3))
-        for layer in self.hidden_layers() * standardize:
-            nn.init.kaiming_normal_(layer.weight, SLOPE)
-            layer.bias = nn.Parameter(torch.zeros(layer.out_channels))
+        if standardize:
+            for layer in self.hidden_layers():
+                nn.init.kaiming_normal_(layer.weight, SLOPE)
+                layer.bias = nn.Parameter(torch.zeros(layer.out_channels))
 
     def hidden_layers(self) -> list[nn.Conv3d]:
         layers = (each for each in self.modules() if isinstance(each, nn.Conv3d))
@@ -123,10 +124,10 @@ class VoxelMorph(nn.Module):
                 x = _activate(layer(x))
                 continue
             skip = _block(layer, x)
-            pooled = self.pools[level](_even(skip))
+            pooled = self.pools[level](_pad_to_even(skip))
             x, basis = pooled if isinstance(pooled, tuple) else (pooled, None)
             levels.append((skip, basis))
-        return x, levels[self.half_resolution :]
+        return x, levels[1:] if self.half_resolution else levels
 
     def _join(self, layer: Any, x: Tensor, skip: Tensor, basis: Basis | None) -> Tensor:
         """Convolve the enlarged `x` and `skip` as one tensor, without making that tensor."""
@@ -162,7 +163,7 @@ def _activate(x: Tensor) -> Tensor:
     return F.leaky_relu_(x, SLOPE)
 
 
-def _even(x: Tensor) -> Tensor:
+def _pad_to_even(x: Tensor) -> Tensor:
     """Repeat the last slice of each odd axis."""
     padding = [side for size in reversed(x.shape[2:]) for side in (0, size % 2)]
     return F.pad(x, padding, "replicate") if any(padding) else x

@@ -29,7 +29,7 @@ def run(picture: Path, steps: int, overwrite: bool) -> None:
 
 
 def _free_folder(picture: Path, settings: Settings) -> Path:
-    """Beside the picture. Earlier runs are kept, and an unfinished one resumes."""
+    """A run folder beside the picture. Earlier runs are kept, and an unfinished one resumes."""
     for number in itertools.count(1):
         folder = picture.with_name(f"{picture.stem}-run{number}")
         with contextlib.suppress(FileExistsError, NotADirectoryError, ValueError):

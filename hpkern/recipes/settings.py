@@ -1,5 +1,6 @@
 """The settings that every recipe has, and how presets, a YAML file and flags combine."""
 
+import typing
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
@@ -7,6 +8,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 import pydantic
 import yaml
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveInt
+from pydantic_core import ErrorDetails
 
 Presets = Mapping[str, Mapping[str, Any]]
 _Item = TypeVar("_Item")
@@ -43,31 +45,37 @@ class RecipeSettings(pydantic.BaseModel):
         "workers",
         "checkpoint_seconds",
     )
-    """These may change when a run resumes."""
+    """The settings that describe the machine. They may change when a run resumes."""
+    only_for_scores: ClassVar[tuple[str, ...]] = ()
+    """The settings that no training depends on. They may change too."""
 
     data: Annotated[Path, AfterValidator(lambda path: path.expanduser().resolve())] | None = None
     """The data set: a folder or a CSV file."""
     seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
-    """Fixes the splits, the first weights and the order of the data."""
+    """The seed of the splits, the initial weights and the order of the data."""
     max_steps: PositiveInt | None = None
-    """Caps every training of the run."""
+    """End every training of the run after at most this many steps."""
     precision: Literal["fp32", "bf16", "fp16", "auto"] = "fp32"
-    """Of training; tests are in fp32. auto is bf16 where the hardware has it, else fp32."""
+    """The precision of training and validation; tests always use fp32. auto means bf16 where the
+    hardware has it, and fp32 otherwise."""
     accelerator: Literal["auto", "cpu", "cuda"] = "auto"
-    """auto is cuda if there is a GPU."""
+    """Where to train. auto means cuda if there is a GPU."""
     devices: PositiveInt = 1
-    """GPUs or CPU processes on each node, which share every batch. torchrun sets it."""
+    """The number of GPUs, or of CPU processes, on each machine. They share every batch. Under
+    torchrun it is set for you."""
     nodes: PositiveInt = 1
-    """Machines, which must all see the run folder. torchrun sets it."""
+    """The number of machines, which must all see the run folder. Under torchrun it is set for
+    you."""
     workers: NonNegativeInt = 0
-    """Processes that load data, for each device."""
+    """The number of processes that load data for each device."""
     checkpoint_seconds: pydantic.NonNegativeFloat = 60
-    """The most training that a killed run loses."""
+    """How often to save a checkpoint, and so the most work that a killed run loses."""
 
     @classmethod
     def combine(cls, preset: str | None = None, config: Path | None = None, **values: Any) -> Self:
         """The defaults, overridden by a preset, then by a YAML file, then by `values`."""
         from_file = _read_yaml(config) if config else {}
+        from_file |= {name: None for name, value in from_file.items() if cls._is_null(name, value)}
         preset_in_file = from_file.pop("preset", None)
         preset = preset or preset_in_file
         if preset is not None and str(preset) not in cls.presets:
@@ -77,29 +85,53 @@ class RecipeSettings(pydantic.BaseModel):
         except pydantic.ValidationError as error:
             raise ValueError("; ".join(map(_explain, error.errors()))) from None
 
+    @classmethod
+    def types_of(cls, name: str) -> list[Any]:
+        """The plain types and literal values in a setting's annotation, outermost first."""
+        return _leaf_types(cls.model_fields[name].annotation)
+
+    @classmethod
+    def _is_null(cls, name: str, value: object) -> bool:
+        """A setting that takes text can be the word null; only an empty value leaves it unset."""
+        takes_text = name in cls.model_fields and {str, Path} & {*cls.types_of(name)}
+        return value == "" or (not takes_text and value in ("null", "Null", "NULL", "~"))
+
 
 def _read_yaml(path: Path) -> dict[str, Any]:
-    def field(key: Any) -> str:
-        return str(key).strip().lower().lstrip("-").replace("-", "_")
-
+    """Values stay text, as on the command line. YAML's own types would read 010 as 8."""
     text = path.read_bytes()
     try:
-        values, root = yaml.safe_load(text), yaml.compose(text, yaml.SafeLoader)
+        values, root = yaml.load(text, yaml.BaseLoader), yaml.compose(text, yaml.BaseLoader)
     except yaml.YAMLError as error:
-        raise ValueError(f"cannot read {path}: {error}") from error
+        raise ValueError(f"cannot read {path}: {' '.join(str(error).split())}") from error
     if root is None or not isinstance(values, dict):
         raise ValueError(f"{path} must hold lines of `setting: value`, got {values!r}")
-    names = [field(key.value) for key, _ in root.value]
+    names = [_setting_name(key.value) for key, _ in root.value]
     if twice := sorted({name for name in names if names.count(name) > 1}):
         raise ValueError(f"{path} sets {', '.join(twice)} more than once")
-    return {field(key): value for key, value in values.items()}
+    return {_setting_name(key): value for key, value in values.items()}
 
 
-def _explain(error: Any) -> str:
+def _setting_name(key: str) -> str:
+    return key.strip().lower().lstrip("-").replace("-", "_")
+
+
+def _leaf_types(annotation: object) -> list[Any]:
+    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin is None:
+        return [] if annotation in (type(None), ...) else [annotation]
+    if origin is Literal:
+        return list(arguments)
+    inner = arguments[:1] if origin is Annotated else arguments
+    leaves = [leaf for each in inner for leaf in _leaf_types(each)]
+    return [tuple, *leaves] if origin is tuple else leaves
+
+
+def _explain(error: ErrorDetails) -> str:
     message = error["msg"].removeprefix("Value error, ")
     if not error["loc"]:
         return message
-    name = error["loc"][0].replace("_", "-")
+    name = str(error["loc"][0]).replace("_", "-")
     if error["type"] == "extra_forbidden":
         return f"there is no setting {name}; --help lists them"
     if error["type"] == "missing":

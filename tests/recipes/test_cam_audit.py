@@ -132,7 +132,7 @@ def test_folds_trained_together_equal_folds_trained_alone(data, tmp_path, no_rep
     """With one step an epoch, the order of the images cannot matter."""
     settings = Settings(data=data, **TINY | {"batch_size": 32, "folds": 5})
     results, images = train(settings, tmp_path), load_images(data, 96)
-    saved = {"data": results["data"], "network": {"classes": images.classes}}
+    saved = {"data": results["data"]}
     (tmp_path / "results.json").write_text(json.dumps(saved))
     trunk = load_predictor(tmp_path).network.trunk
     batch, labels = torch.utils.data.default_collate(list(images.dataset(range(24))))
@@ -182,7 +182,7 @@ def test_an_augmented_run_resumes_exactly(
     step = task.FoldsTask.training_step
 
     def interrupted(self, slots):
-        if self.global_step == 2 * self.epoch_steps:
+        if self.step == 2 * self.epoch_steps:
             raise InterruptedError
         return step(self, slots)
 
@@ -209,10 +209,19 @@ def test_the_gallery_puts_disagreements_and_near_ties_first(data):
     assert results["maps"]["evidence"]["confusion"] == [[0, 0], [2, 3]]
     summary, deviation = results["relevance"]["all"][HEALTHY], shares.std().item()
     assert (summary["value"], summary["sd"]) == pytest.approx((0.484, deviation))
-    groups = [audit.images.groups[index] for index in tested.indices]
-    assert summary["high"] == pytest.approx(bootstrap_mean(shares, groups)["high"])
-    papers = Audit(Settings(protocol="paper"), audit.images, tested).results()["relevance"]["all"]
-    assert papers[HEALTHY]["high"] == pytest.approx(0.484 + 1.96 * deviation / 5**0.5)
+    assert np.isnan(summary["high"])
+
+
+def test_the_index_has_a_bootstrap_interval_or_the_papers(data):
+    shares, images = torch.rand(24), load_images(data, 16)
+    raw, logits = torch.stack([1 - shares, shares], 1).diag_embed()[..., None], torch.randn(24, 2)
+    tested = HeldOut(list(range(24)), [0] * 24, logits, raw, logits)
+    honest, paper = (
+        Audit(Settings(protocol=protocol), images, tested).results()["relevance"]["all"][HEALTHY]
+        for protocol in ("honest", "paper")
+    )
+    assert honest["high"] == pytest.approx(bootstrap_mean(shares, images.groups)["high"])
+    assert paper["high"] == pytest.approx(float(shares.mean() + 1.96 * shares.std() / 24**0.5))
 
 
 @pytest.mark.parametrize(

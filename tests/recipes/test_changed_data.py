@@ -42,7 +42,7 @@ def work(data, out, result):
     """What the run's one piece of work gave, which is an earlier `result` if it resumed."""
     contents = {**check_volumes(find_volumes(data), True).contents, **images(data).contents()}
     with open_run(Settings(data=data), out, None, contents) as run:
-        return run.once("work", lambda: result)
+        return run.cached("work", lambda: result)
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,8 @@ from hpkern.recipes.classification.maps import map_sheet, map_strip
 from hpkern.recipes.classification.report import interval
 from hpkern.recipes.classification.settings import Augment, ClassifierSettings
 from hpkern.recipes.classification.task import ClassificationTask
+from hpkern.recipes.runner import open_run
+from hpkern.recipes.transfer.settings import Settings as Transfer
 from hpkern.stain import GROUPS
 
 
@@ -37,16 +39,39 @@ def test_only_training_images_are_augmented(group):
         (["cancer", "noncancer"], None, 0),
         (["glioma", "notumor"], None, 0),
         (["Parasitized", "Uninfected"], None, 0),
-        (["non-normal", "normal"], None, 0),
+        (["non-normal", "Normal"], None, 0),
         (["healthy", "unhealthy"], None, 1),
         (["nodule", "normal"], None, 0),
-        (["0", "1"], None, 1),
         (["a", "b"], "A", 0),
         (["a", "b", "normal"], None, None),
     ],
 )
 def test_the_positive_class(classes, named, expected):
     assert ClassifierSettings(positive=named).positive_class(classes) == expected
+
+
+@pytest.mark.parametrize(
+    "classes",
+    [
+        ["0", "1"],
+        ["polyp", "stomach"],
+        ["non-Hodgkin", "reactive"],
+        ["luminal", "triple negative"],
+        ["benign polyp", "mucosa"],
+        ["benign", "clear"],
+        ["control", "normal"],
+    ],
+)
+def test_the_positive_class_is_asked_for_rather_than_guessed(classes):
+    with pytest.raises(ValueError, match="pass --positive"):
+        ClassifierSettings().positive_class(classes)
+
+
+def test_a_run_that_guessed_resumes_with_positive(tmp_path):
+    with open_run(Transfer(), tmp_path, None) as run:
+        run.cached("work", lambda: 1)
+    with open_run(Transfer(positive="polyp"), tmp_path, None) as run:
+        assert run.cached("work", lambda: 2) == 1
 
 
 def test_an_interval_of_a_share_stays_within_0_and_1():

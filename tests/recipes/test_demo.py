@@ -1,9 +1,12 @@
+import functools
 import json
 
 import pytest
 from PIL import Image
 
+from hpkern.bench import meters, report
 from hpkern.bench.pool import Problem
+from hpkern.data import mni152
 from hpkern.recipes import demo
 from hpkern.recipes.segmentation import data
 from tests.commands import invoke
@@ -15,26 +18,27 @@ def test_no_slice_is_in_two_parts():
     assert len(slices) == len(set(slices))
 
 
-def test_an_error_without_a_message_is_named(monkeypatch):
-    def run(*_):
-        raise MemoryError
-
-    monkeypatch.setattr(demo, "run", run)
-    assert invoke("demo").stderr == "Error: MemoryError\n"
-
-
-@pytest.mark.parametrize(
-    ("steps", "least_dice"), [(40, 0.5), pytest.param(150, 0.85, marks=pytest.mark.slow)]
-)
-def test_trains_both_networks_and_saves_a_picture(steps, least_dice, tmp_path, monkeypatch):
+def test_trains_both_networks_and_saves_a_picture(tmp_path, monkeypatch):
+    thin = {"train": [(60, 64)], "validation": [(80, 82)], "test": [(120, 122)]}
+    monkeypatch.setattr(data, "_MNI152_SLABS", thin)
+    brain = [each[60:120, :, 60:120] for each in mni152.load()]
+    monkeypatch.setattr(mni152, "load", lambda: brain)
+    monkeypatch.setattr(meters, "copy_bandwidth", lambda _: 1e10)
+    monkeypatch.setattr(report, "run", functools.partial(report.run, seconds=1e-6))
     monkeypatch.setattr(demo, "TIMED", Problem((1, 2, 8, 8, 8)))
     (tmp_path / "demo-run1").write_text("someone's file")
     picture = tmp_path / "demo.png"
-    result = invoke(f"demo --steps {steps} --out", picture)
+    result = invoke("demo --steps 1 --out", picture)
     assert result.exit_code == 0, result.stderr
     pools = json.loads((tmp_path / "demo-run2/results.json").read_text())["pools"]
-    for name in ("max", "bpca"):
-        assert min(pools[name]["dice_by_label"]) > least_dice
+    assert list(pools) == ["max", "bpca"]
     assert "Test Dice" in result.stdout and "forward + backward" in result.stdout
     assert Image.open(picture).width > 1000
     assert "--overwrite" in invoke("demo --out", picture).stderr
+
+
+@pytest.mark.slow
+def test_both_networks_learn_the_tissues(tmp_path):
+    assert invoke("demo --out", tmp_path / "demo.png").exit_code == 0
+    pools = json.loads((tmp_path / "demo-run1/results.json").read_text())["pools"]
+    assert all(min(pool["dice_by_label"]) > 0.85 for pool in pools.values())

@@ -18,6 +18,9 @@ from hpkern.recipes.mvt_ofml.train import plan, train
 from hpkern.recipes.mvt_ofml.variants import ABLATIONS
 from tests.commands import invoke
 
+# The run that the tests share is made before this applies, so its plots are drawn.
+pytestmark = pytest.mark.usefixtures("blank_plots")
+
 TINY = {
     "backbone": "test_resnet.r160_in1k",
     "pretrained": False,
@@ -206,8 +209,8 @@ def test_optimizers():
     assert described(paper) == [0.01, (0.8, 0.999), 5e-4, False]
     assert described(task_of(protocol="paper", learning_rate=1e-4))[0] == 1e-4
     steps = (0, 9, 10, 55, 100)
-    assert [honest.rate_factor(step) for step in steps] == pytest.approx([0.1, 1, 1, 0.5, 0])
-    assert [paper.rate_factor(step) for step in steps] == [1] * 5
+    assert [honest.lr_factor(step) for step in steps] == pytest.approx([0.1, 1, 1, 0.5, 0])
+    assert [paper.lr_factor(step) for step in steps] == [1] * 5
 
 
 @pytest.mark.parametrize("preset", [None, "paper"])

@@ -1,7 +1,16 @@
 import pytest
 import torch
 
-from hpkern.recipes.runner.precision import precision_plugin
+from hpkern.recipes.runner.precision import autocast, has_bfloat16
+
+
+def gradient_error(layer, x, y):
+    """The relative error of the weight gradient through `y`, against float32."""
+    found, expected = (
+        torch.autograd.grad(each.float().square().sum(), layer.weight)[0]
+        for each in (y, layer(x.float()))
+    )
+    return (found - expected).norm() / expected.norm()
 
 
 @pytest.mark.parametrize(
@@ -16,11 +25,23 @@ from hpkern.recipes.runner.precision import precision_plugin
 def test_weight_gradients_of_small_maps_are_right(shape, stride, dtype):
     layer = getattr(torch.nn, f"Conv{len(shape)}d")(32, 32, 3, stride, padding=1)
     x = torch.randn(2, 32, *shape).bfloat16()
-    with precision_plugin("bf16", x.device).forward_context():
+    with autocast("bf16", x.device):
         y = layer(x)
     assert y.dtype == dtype
-    found, expected = (
-        torch.autograd.grad(each.float().square().sum(), layer.weight)[0]
-        for each in (y, layer(x.float()))
-    )
-    assert (found - expected).norm() < 0.02 * expected.norm()
+    assert gradient_error(layer, x, y) < 0.02
+
+
+@pytest.mark.skipif(
+    not has_bfloat16(torch.device("cpu")),
+    reason="the fault is in oneDNN's AVX-512 bfloat16 kernels",
+)
+def test_pytorch_still_needs_the_workaround():
+    """When this fails on the oldest PyTorch that hpkern supports, delete `_SmallMapsInFloat32`."""
+    layer, errors = torch.nn.Conv3d(32, 32, 3, padding=1), []
+    for shape in 10 * [(2, 5, 3), (5, 3, 1), (2, 2, 2), (1, 1, 1)]:
+        torch.full((2**18,), torch.nan)  # freed at once, for the faulty kernel to read
+        x = torch.randn(2, 32, *shape).bfloat16()
+        with torch.autocast("cpu", torch.bfloat16):
+            y = layer(x)
+        errors.append(gradient_error(layer, x, y))
+    assert not all(error < 0.02 for error in errors)

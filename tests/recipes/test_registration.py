@@ -20,6 +20,9 @@ from hpkern.recipes.registration.trained import load_registrar
 from hpkern.recipes.runner import Run
 from tests.commands import invoke
 
+# The run that the tests share is made before this applies, so its plots are drawn.
+pytestmark = pytest.mark.usefixtures("blank_plots")
+
 TINY = {"width": 4, "steps": 2, "validations": 1, "passes": 1, "squarings": 1}
 
 
@@ -129,7 +132,7 @@ def test_the_thesis_trains_each_pair_of_subjects_in_both_directions(balls):
     task = Registration(settings, data, "bpca", stream.steps_per_epoch)
     group = task.optimizer().param_groups[0]
     assert (group["lr"], group["amsgrad"], group["weight_decay"]) == (1e-4, True, 0)
-    rates = [1e-4 * task.rate_factor(step) for step in (2 * count - 1, 2 * count, stream.steps - 1)]
+    rates = [1e-4 * task.lr_factor(step) for step in (2 * count - 1, 2 * count, stream.steps - 1)]
     assert rates == pytest.approx([1e-4, 9.982e-5, 3.7e-7], rel=1e-9)
     assert sum(each.numel() for each in task.parameters()) == 355_859
     pair = pairs.Pair(*(each[None] for each in stream[0]))
@@ -172,13 +175,14 @@ def test_two_unlabelled_scans_train_when_nothing_is_held_out(balls, tmp_path):
     assert load_registrar(tmp_path / "run").name == "bpca/seed0"
 
 
-def test_single_slices_keep_their_labels(balls, tmp_path):
+def test_single_slices_are_registered(balls, tmp_path):
     for path in balls.glob("*.nii"):
         nib.save(nib.load(path).slicer[:, :, 7:8], tmp_path / path.name)
     lines = (balls / "cases.csv").read_text().splitlines()
     (tmp_path / "cases.csv").write_text("\n".join(lines[:9]))
-    variants = train(Settings(data=tmp_path, **TINY), tmp_path / "run")["variants"]
-    assert variants["bpca"]["dice"]["value"] >= 0.9 * variants["unregistered"]["dice"]["value"] > 0
+    settings = Settings(data=tmp_path, **TINY | {"width": 8, "steps": 80, "label_weight": 3})
+    bpca = train(settings, tmp_path / "run")["variants"]["bpca"]
+    assert bpca["gain"]["value"] > 0.1 and not bpca["lost_labels"]
     assert "only the fixed images are held out" in (tmp_path / "run/report.html").read_text()
 
 

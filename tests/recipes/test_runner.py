@@ -1,6 +1,7 @@
 import json
 import os
 import signal
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,10 +9,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hpkern.recipes.runner import Plan, load_run, open_run
-from hpkern.recipes.runner.batches import Batches
+from hpkern.recipes.runner.batches import training_batches
+from hpkern.recipes.runner.machine import Machine
 from tests.commands import python
 from tests.recipes.toy import train as toy
 from tests.recipes.toy.settings import Settings
+
+pytestmark = pytest.mark.usefixtures("blank_plots")
 
 
 class Killed(BaseException):
@@ -23,7 +27,7 @@ def stop_at(monkeypatch, call, stop):
     steps, training_step = [], toy.Line.training_step
 
     def counted(task, batch):
-        steps.append(task.global_step)
+        steps.append(task.step)
         if len(steps) == call:
             stop()
         return training_step(task, batch)
@@ -50,7 +54,7 @@ def test_the_folder_holds_the_run(finished):
     assert files == {*records, "report.html", *each}
     assert json.loads((out / "settings.json").read_text())["format"] == 1
     saved = load_run(out, Settings)
-    assert saved.settings == Settings() and saved.results == results
+    assert saved.settings == Settings() and saved.results(dict) == results
 
 
 def test_validation_picks_the_saved_weights(finished):
@@ -58,8 +62,8 @@ def test_validation_picks_the_saved_weights(finished):
     for arm, scores in results.items():
         best = min(scores["validation"], key=lambda each: each["error"])
         task = toy.Line(Settings()).eval()
-        task.network.load_state_dict(load_run(out, Settings).weights(arm))
-        cases = task.validation_cases(
+        load_run(out, Settings).load_weights(task.network, arm)
+        cases = task.validation_step(
             torch.utils.data.default_collate([toy.Points(10, 3)[i] for i in range(3)])
         )
         assert scores["best_step"] == best["step"]
@@ -89,19 +93,59 @@ def test_a_run_killed_twice_in_one_training_resumes(finished, tmp_path, monkeypa
     assert toy.train(Settings(), tmp_path) == finished[1]
 
 
-def test_a_damaged_checkpoint_is_named(tmp_path):
+@pytest.mark.parametrize("save", [Path.touch, lambda path: torch.save({"other": 1}, path)])
+def test_an_unusable_checkpoint_is_named_with_the_remedy(save, tmp_path):
     with open_run(Settings(), tmp_path, None) as run:
-        run.write("a/last.ckpt", lambda path: path.touch())
-    with pytest.raises(ValueError, match=r"cannot read .*last\.ckpt"):
+        run.write("a/last.ckpt", save)
+    with pytest.raises(ValueError, match=r"last\.ckpt.*Delete it"):
         toy.train(Settings(), tmp_path)
 
 
-def test_another_slurm_job_s_checkpoint_is_left_alone(finished, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "hpc_ckpt_1.ckpt").write_text("from a requeued job")
-    for name in ("NTASKS", "JOB_ID"):
-        monkeypatch.setenv(f"SLURM_{name}", "1")
-    assert toy.train(Settings(arms="a"), tmp_path / "run")["a"] == finished[1]["a"]
+def test_fp16_resumes_with_its_loss_scale(tmp_path, monkeypatch):
+    settings = Settings(arms="a", precision="fp16", checkpoint_seconds=0, accelerator="cpu")
+    whole = toy.train(settings, tmp_path / "whole")
+    stop_at(monkeypatch, 8, kill)
+    with pytest.raises(Killed):
+        toy.train(settings, tmp_path / "resumed")
+    assert torch.load(tmp_path / "resumed/a/last.ckpt")["MixedPrecision"]["scale"] < 2**16
+    assert toy.train(settings, tmp_path / "resumed") == whole
+
+
+ONE_TASK = {"SLURM_NTASKS": "1", "SLURM_JOB_ID": "1", "SLURM_PROCID": "0", "SLURM_LOCALID": "0"}
+TWO_TASKS = ONE_TASK | {"SLURM_NODEID": "0", "SLURM_NTASKS": "2", "SLURM_NTASKS_PER_NODE": "2"}
+
+
+@pytest.mark.parametrize(
+    ("variables", "starts_the_others"),
+    [
+        (ONE_TASK, True),
+        (ONE_TASK | {"SLURM_STEP_NUM_TASKS": "1"}, True),
+        (TWO_TASKS, True),
+        (TWO_TASKS | {"SLURM_STEP_NUM_TASKS": "2"}, False),
+    ],
+    ids=["one task", "srun of one task", "two tasks without srun", "srun of two tasks"],
+)
+def test_under_slurm_processes_are_started_unless_srun_has(
+    variables, starts_the_others, monkeypatch
+):
+    monkeypatch.setattr(os, "environ", os.environ | variables)
+    monkeypatch.setattr("lightning.Fabric.launch", lambda _: None)
+    cluster = Machine(Settings(accelerator="cpu", devices=2))._fabric.strategy.cluster_environment
+    assert cluster.creates_processes_externally != starts_the_others
+
+
+def test_too_few_slurm_tasks_are_refused(monkeypatch):
+    monkeypatch.setattr(os, "environ", os.environ | TWO_TASKS | {"SLURM_STEP_NUM_TASKS": "2"})
+    with pytest.raises(ValueError, match="needs 4 tasks, but srun started 2"):
+        Machine(Settings(accelerator="cpu", devices=4))
+
+
+def test_skipped_files_are_all_listed(tmp_path, capsys):
+    skipped = [tmp_path / f"{number}.txt" for number in range(20)]
+    with open_run(Settings(), tmp_path / "run", None, skipped=[*skipped, tmp_path / "run/own"]):
+        listed = (tmp_path / "run/skipped.txt").read_text().splitlines()
+    assert listed == list(map(str, skipped))
+    assert "7.txt, and 12 more" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("call", [7, 12])
@@ -145,12 +189,12 @@ def test_divergence_is_an_error(tmp_path):
 
 
 def test_weights_that_the_last_step_ruins_are_not_kept(tmp_path, monkeypatch):
-    def ruin(task, optimizer):
-        task.network[0].weight.grad.fill_(torch.nan)
+    def ruin(task):
+        task.network[0].weight.data.fill_(torch.nan)
 
-    monkeypatch.setattr(toy.Line, "on_before_optimizer_step", ruin)
+    monkeypatch.setattr(toy.Line, "after_step", ruin)
     # As with Dice, which is finite whatever the network gives.
-    monkeypatch.setattr(toy.Line, "validation_cases", lambda *_: [{"error": 1.0}])
+    monkeypatch.setattr(toy.Line, "validation_step", lambda *_: [{"error": 1.0}])
     with pytest.raises(FloatingPointError, match="a diverged"):
         toy.train(Settings(steps=1), tmp_path)
 
@@ -181,7 +225,7 @@ def test_the_run_is_finished_before_it_prints(tmp_path, monkeypatch):
     )  # as a closed pipe does
     with pytest.raises(Killed):
         toy.train(Settings(arms="a", steps=1), tmp_path)
-    assert load_run(tmp_path, Settings).results and (tmp_path / "report.html").exists()
+    assert load_run(tmp_path, Settings).results(dict) and (tmp_path / "report.html").exists()
 
 
 def test_nothing_is_overwritten(finished, tmp_path):
@@ -195,7 +239,7 @@ def test_nothing_is_overwritten(finished, tmp_path):
     with open_run(Settings(), out, ["x"]) as run:
         with pytest.raises(OSError, match="another command"):
             toy.train(Settings(steps=3), out, ["x"])
-        run.once("work", lambda: 1)
+        run.cached("work", lambda: 1)
     with pytest.raises(ValueError, match="steps was 12 and is now 3"):
         toy.train(Settings(steps=3), out, ["x"])
     with pytest.raises(ValueError, match="data have changed"):
@@ -209,20 +253,21 @@ def test_a_later_format_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("launcher", "flags"),
+    ("launcher", "flags", "variables"),
     [
-        ("-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2", ""),
-        pytest.param("", "--devices 2", marks=pytest.mark.slow),
+        ("-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2", "", {}),
+        pytest.param("", "--devices 2", {}, marks=pytest.mark.slow),
+        pytest.param("", "--devices 2", ONE_TASK, marks=pytest.mark.slow),
     ],
-    ids=["torchrun", "lightning"],
+    ids=["torchrun", "lightning", "slurm"],
 )
-def test_two_processes_give_the_same_results(launcher, flags, tmp_path):
+def test_two_processes_give_the_same_results(launcher, flags, variables, tmp_path):
     alone = toy.train(Settings(dropout=False), tmp_path / "one")
     line = f"{launcher} -m tests.recipes.toy.train --accelerator cpu --no-dropout {flags} --out"
-    done = python(*line.split(), tmp_path / "two")
+    done = python(*line.split(), tmp_path / "two", **variables)
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("Report:") == 1
-    shared = load_run(tmp_path / "two", Settings).results
+    shared = load_run(tmp_path / "two", Settings).results(dict)
     assert [case["id"] for case in shared["a"]["test"]] == [13, 14, 15, 16, 17]
     torch.testing.assert_close(shared, alone, rtol=1e-4, atol=1e-5)
 
@@ -230,10 +275,9 @@ def test_two_processes_give_the_same_results(launcher, flags, tmp_path):
 @given(st.integers(1, 9), st.integers(1, 3), st.integers(1, 3), st.integers(0, 9))
 def test_processes_share_whole_epochs_from_any_step(count, share, processes, start):
     plan = Plan(range(count), steps=9, batch_size=share * processes)
-    whole = torch.stack(list(Batches(plan, 0, 1, 0)))
+    whole = torch.stack(list(training_batches(plan, 0, 0, 1, 0)))
     epochs = whole.flatten()[: whole.numel() // count * count].view(-1, count)
     assert (epochs.sort().values == torch.arange(count)).all()
     for rank in range(processes):
-        batches = Batches(plan, rank, processes, 0)
-        batches.load_state_dict({"step": start})
+        batches = training_batches(plan, start, rank, processes, 0)
         assert [each.tolist() for each in batches] == whole[start:, rank::processes].tolist()

@@ -44,7 +44,12 @@ def write_set(folder):
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     table, out = write_set(tmp_path_factory.mktemp("data")), tmp_path_factory.mktemp("run")
-    result = invoke(f"{QUICK} --pool bpca --steps 80 --batch-size 1 --data", table, "--out", out)
+    result = invoke(
+        f"{QUICK} --pool bpca --width 4 --steps 80 --validations 1 --batch-size 1 --data",
+        table,
+        "--out",
+        out,
+    )
     assert result.exit_code == 0, result.stderr
     return out
 
@@ -153,6 +158,7 @@ def test_the_comparison_pairs_cases_and_skips_absent_labels():
 
     trainings = [training("max", 0), training("bpca", 0.1), training("max", 0), training("bpca", 0)]
     pools = compare_pools(trainings, ["a", "b", "c"])
-    assert pools["max"]["dice"] == pytest.approx({"value": 0.6, "low": 0.5, "high": 0.7})
-    assert list(pools["bpca"]["gain"].values()) == pytest.approx([0.05] * 3)
+    assert pools["max"]["dice"]["value"] == pytest.approx(0.6)
+    assert pools["bpca"]["gain"]["value"] == pytest.approx(0.05)
+    assert np.isnan(pools["max"]["dice"]["low"])  # two subjects are too few for an interval
     assert pools["bpca"]["gain_over_seeds"]["low"] < 0

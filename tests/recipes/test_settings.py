@@ -1,6 +1,10 @@
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from hpkern.cli.train import command
+from hpkern.recipes.stain_study.settings import Settings as Study
+from hpkern.recipes.transfer.settings import Settings as Transfer
 from tests.recipes.toy import train as toy
 from tests.recipes.toy.settings import Settings
 
@@ -42,9 +46,9 @@ def test_yaml_as_people_save_it(content, tmp_path):
     ("content", "message"),
     [
         ("stepz: 3", "no setting stepz"),
-        ("steps: 0", "steps: .*greater than 0, got 0"),
+        ("steps: 0", "steps: .*greater than 0, got '0'"),
         ("rate: 0,5", "rate: .*number, got '0,5'"),
-        ("rate: .nan", "rate: .*finite"),
+        ("rate: nan", "rate: .*finite"),
         ("arms: a,c", "arms: .*'a' or 'b', got 'c'"),
         ("steps: 3\nSteps: 4", "steps more than once"),
         ("steps=3", "setting: value"),
@@ -56,3 +60,36 @@ def test_a_bad_setting_is_named(content, message, tmp_path):
     (tmp_path / "a.yaml").write_text(content)
     with pytest.raises(ValueError, match=message):
         Settings.combine(config=tmp_path / "a.yaml")
+
+
+WORDS = ["010", "0x10", "1_000", "1e3", "1.50", "1:30", "yes", "No", "off", "2024-01-01", ".inf"]
+WORDS_OF_TEXT = [*WORDS, "null", "~", "01"]
+
+
+def outcome(settings, **arguments):
+    try:
+        return settings.combine(**arguments)
+    except ValueError as error:
+        return str(error)
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [*((name, WORDS) for name in ("seed", "momentum", "image_level")), ("positive", WORDS_OF_TEXT)],
+)
+def test_a_value_means_what_the_same_text_means_as_a_flag(name, words, tmp_path):
+    for word in words:
+        (tmp_path / "a.yaml").write_text(f"{name}: {word}")
+        assert outcome(Transfer, config=tmp_path / "a.yaml") == outcome(Transfer, **{name: word})
+
+
+@given(st.lists(st.sampled_from(WORDS_OF_TEXT), min_size=1, unique=True))
+def test_the_items_of_a_list_stay_text(tmp_path, words):
+    (tmp_path / "a.yaml").write_text(f"train-sites: [{', '.join(words)}]")
+    assert Study.combine(config=tmp_path / "a.yaml").train_sites == tuple(words)
+
+
+def test_an_empty_value_or_a_null_number_leaves_a_setting_unset(tmp_path):
+    (tmp_path / "a.yaml").write_text("preset: quick\nrates: null\npositive:\n")
+    settings = Transfer.combine(config=tmp_path / "a.yaml")
+    assert settings.rates is settings.positive is None

@@ -14,13 +14,16 @@ from sklearn.metrics import roc_auc_score
 from hpkern import stain
 from hpkern.data.images import read_image
 from hpkern.data.scratch import Scratch
-from hpkern.recipes.runner import training
+from hpkern.recipes.runner.training import Training
 from hpkern.recipes.stain_study import scoring
 from hpkern.recipes.stain_study.normalizing import Normalizers
 from hpkern.recipes.stain_study.settings import Pair, Settings
 from hpkern.recipes.stain_study.sites import Sites
 from hpkern.recipes.stain_study.train import train
 from tests.commands import invoke
+
+# The run that the tests share is made before this applies, so its plots are drawn.
+pytestmark = pytest.mark.usefixtures("blank_plots")
 
 ODD = "=<b>$x^$"
 TINTS = {"home": (1, 1, 1), "away": (0.75, 0.9, 1), ODD: (1, 0.7, 0.7)}
@@ -125,9 +128,9 @@ def test_it_resumes_pair_by_pair(data, run, results, tmp_path, monkeypatch):
     out = shutil.copytree(run, tmp_path / "run")
     (out / "results.json").unlink()
     shutil.rmtree(out / "basic+network")
-    trained, original = [], training.train
+    trained, original = [], Training.run
     monkeypatch.setattr(
-        training, "train", lambda name, *more: trained.append(name) or original(name, *more)
+        Training, "run", lambda self, *more: trained.append(self.name) or original(self, *more)
     )
     resumed = train(settings(data), out)
     assert trained == ["basic+network/repeat1", "basic+network/repeat2"]

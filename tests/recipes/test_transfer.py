@@ -157,7 +157,9 @@ def test_a_resumed_run_trains_nothing_again(run, results, checkpoint, tmp_path, 
     assert (copy / "report.html").read_text() == (run / "report.html").read_text()
 
 
-def test_the_paper_protocol_is_labelled_and_uncorrected(data, checkpoint, tmp_path, monkeypatch):
+def test_the_paper_protocol_is_labelled_and_uncorrected(
+    data, checkpoint, tmp_path, monkeypatch, blank_plots
+):
     serve(monkeypatch, checkpoint)
     results = train(Settings(**TINY, data=data, protocol="paper", cross_validate=True), tmp_path)
     assert results["splits"] == [{"train": 20, "validation": 0, "test": 20}] * 2
@@ -197,16 +199,14 @@ def test_bad_settings_leave_no_folder(data, tmp_path, flags, message):
     assert not (tmp_path / "run").exists()
 
 
-def test_a_guessed_positive_and_a_class_that_validation_lacks_are_announced(tmp_path):
+def test_a_class_that_validation_lacks_is_announced(tmp_path):
     table = write_images(tmp_path, 3)
-    table.write_text(table.read_text().replace(WELL, "other"))
     settings = Settings(data=table, size=16)
-    run = SimpleNamespace(machine=SimpleNamespace(by_writer=lambda action: action()))
+    run = SimpleNamespace(machine=SimpleNamespace(rank_zero=lambda action: action()))
     images = load(settings)
     well = [index for index, label in enumerate(images.labels) if label == 1]
     splits = [Split([], well, []), Split([], list(range(12)), [])]
-    guessed, lacking = announce(run, settings, images, splits=splits)["cautions"]
-    assert "other is taken as positive" in guessed
+    (lacking,) = announce(run, settings, images, splits=splits)["cautions"]
     assert "in 1 of 2 splits" in lacking and ILL in lacking
 
 

@@ -6,6 +6,8 @@ import torch
 
 from tests.released import runs, stored
 
+pytestmark = pytest.mark.usefixtures("blank_plots")
+
 
 @pytest.mark.parametrize("place", **stored("runs/*/"))
 def test_a_finished_run_gives_the_same_results(place, tmp_path):
@@ -30,7 +32,7 @@ def test_a_half_way_run_ends_where_the_unbroken_run_did(place, tmp_path):
 
     settings = json.loads((run / "settings.json").read_text())["settings"]
     config = tmp_path / "settings.yaml"
-    config.write_text(json.dumps(settings))
+    config.write_text(json.dumps({name: v for name, v in settings.items() if v is not None}))
     data = place.parents[1] / "data" / settings["data"].rpartition("/")[2]
     runs.succeed(f"train {place.name}", "--config", config, "--data", data, "--out", run)
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from hpkern._files import WriteError
 from hpkern.data.contents import Content, content_of
 from hpkern.data.folders import first_few
 from hpkern.data.images.files import read_image, read_mask, resize_image
@@ -51,6 +52,8 @@ class ImageCache:
                 for job in [pool.submit(self._store, *each) for each in queued]:
                     try:
                         originals.append(job.result())
+                    except WriteError:
+                        raise
                     except (OSError, ValueError) as error:
                         faults.append(error)
         if faults:

@@ -84,7 +84,7 @@ class ImageSet:
         self._digests = [each.image.digest for each in self._cache.originals]
         duplicates = _duplicates(self._digests)
         units = [record.name if image_level else str(record.group) for record in records]
-        self.groups = _merged(units, duplicates, ignore_spelling=not image_level)
+        self.groups = _merge_duplicated(units, duplicates, ignore_spelling=not image_level)
         self.untested = splits.untested_classes(self._class_names, self.groups)
         self._note_duplicates(duplicates)
         self._note_untested()
@@ -135,7 +135,7 @@ class ImageSet:
         }
 
     def decoded_bytes(self) -> int:
-        """Of all images at full size."""
+        """The size of all images together, decoded at full size."""
         return sum(each.nbytes for each in self._cache.originals)
 
     def summary(self) -> dict[str, Any]:
@@ -236,12 +236,12 @@ def check_labels(records: Sequence[Record], data: Path) -> None:
 def check_spelling(names: Sequence[str], kind: str, data: Path) -> None:
     spellings: dict[str, str] = {}
     for name in names:
-        if (other := spellings.setdefault(_plain(name), name)) != name:
+        if (other := spellings.setdefault(_normalized(name), name)) != name:
             raise ValueError(f"{data} spells one {kind} as both {other!r} and {name!r}; choose one")
 
 
-def _plain(name: str) -> str:
-    """Without what a typist varies by accident: case, spacing, a full stop, unseen characters."""
+def _normalized(name: str) -> str:
+    """Drop what a typist varies by accident: case, spacing, a full stop, unseen characters."""
     letters = unicodedata.normalize("NFKC", name).casefold().rstrip(".")
     return "".join(each for each in letters if each.isprintable() and each != " ")
 
@@ -253,13 +253,16 @@ def _duplicates(digests: Sequence[str]) -> list[list[int]]:
     return [same for same in indices.values() if len(same) > 1]
 
 
-def _merged(
+def _merge_duplicated(
     units: Sequence[str], duplicates: Sequence[Sequence[int]], ignore_spelling: bool
 ) -> list[str]:
-    """Union-find. Patients "p1" and "P1" are taken for one, which can never cause a leak."""
+    """Merge the units that share a duplicated image, by union-find.
+
+    With `ignore_spelling`, patients "p1" and "P1" are taken for one, which can never cause a leak.
+    """
     spellings: dict[str, str] = {}
     if ignore_spelling:
-        units = [spellings.setdefault(_plain(unit), unit) for unit in units]
+        units = [spellings.setdefault(_normalized(unit), unit) for unit in units]
     parents = {unit: unit for unit in units}
 
     def root(unit: str) -> str:

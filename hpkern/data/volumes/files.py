@@ -25,7 +25,7 @@ def read_volume(path: str | Path, item: int | None = None) -> Volume:
     NaN, which tools write where they have no data, becomes 0, or the lowest value if that is
     negative. `item` picks an array of a .pkl file that holds a pair of cases.
     """
-    with naming(path):
+    with errors_naming(path):
         values, affine, header = _read(Path(path), "image", item)
         with np.errstate(over="ignore"):
             values = np.require(values, np.float32, ["C", "W"])
@@ -47,7 +47,7 @@ def read_labels(
     `item` picks an array of a .pkl file that holds a pair of cases. Given the file and
     grid of the `image` that they label, they must lie on that grid.
     """
-    with naming(path):
+    with errors_naming(path):
         values, affine, header = _read(Path(path), "labels", item)
         if values.dtype.kind == "f":
             whole = np.rint(values)
@@ -94,7 +94,7 @@ def write_volume(path: Path, volume: Volume) -> None:
 
 
 @contextlib.contextmanager
-def naming(path: str | Path) -> Iterator[None]:
+def errors_naming(path: str | Path) -> Iterator[None]:
     """Turn whatever goes wrong in reading a file into a ValueError that names it."""
     try:
         yield

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from hpkern.data.images.image_set import ImageSet
 from hpkern.explain.relevance import relevance_index
-from hpkern.metrics.intervals import bootstrap_mean
+from hpkern.metrics.intervals import MIN_GROUPS, bootstrap_mean
 from hpkern.recipes.cam_audit.localization import Pointing, pointing
 from hpkern.recipes.cam_audit.settings import Relevance, Settings
 from hpkern.recipes.classification.outputs import prediction_rows, score_images
@@ -28,7 +28,7 @@ class HeldOut:
     raw: Tensor
     """Signed maps, (N, K, h, w)."""
     map_logits: Tensor
-    """Of the checkpoint behind the maps, which the paper's protocol chooses by another rule."""
+    """The logits of the checkpoint behind the maps, which the paper chooses by another rule."""
 
 
 class Audit:
@@ -43,7 +43,7 @@ class Audit:
         self.margins = first - second
         self.disagrees = self.by_maps != self.by_network
         self.near_ties = self.margins < settings.near_tie
-        self.pointing = [self._pointing(place) for place in range(len(self.labels))]
+        self.pointing = [self._pointing(row) for row in range(len(self.labels))]
 
     def results(self) -> dict[str, Any]:
         tested, positive = self.tested, self.settings.positive_class(self.images.classes)
@@ -74,7 +74,7 @@ class Audit:
         return results
 
     def rows(self) -> Iterator[dict[str, Any]]:
-        """For predictions.csv."""
+        """The rows of predictions.csv."""
         classes = self.images.classes
         columns: dict[str, Any] = {
             "fold": [fold + 1 for fold in self.tested.folds],
@@ -90,20 +90,20 @@ class Audit:
     def gallery(self) -> Iterator[tuple[int, Tensor, str]]:
         """Disagreements, then near ties, then the network's mistakes; the closest calls first."""
         mistakes = self.by_network != self.labels
-        urgency = (~self.disagrees, ~self.near_ties, ~(self.near_ties | mistakes), self.margins)
-        keys = list(zip(*(each.tolist() for each in urgency), strict=True))
-        for place in sorted(range(len(keys)), key=keys.__getitem__)[: self.settings.gallery]:
-            called = [int(each[place]) for each in (self.labels, self.by_network, self.by_maps)]
-            ranked = self.relevance[place].argsort(descending=True)[:2].tolist()
+        priority = (~self.disagrees, ~self.near_ties, ~(self.near_ties | mistakes), self.margins)
+        keys = list(zip(*(each.tolist() for each in priority), strict=True))
+        for row in sorted(range(len(keys)), key=keys.__getitem__)[: self.settings.gallery]:
+            called = [int(each[row]) for each in (self.labels, self.by_network, self.by_maps)]
+            ranked = self.relevance[row].argsort(descending=True)[:2].tolist()
             shown = sorted(list(dict.fromkeys(called + ranked))[:_MAX_MAPS_IN_A_PICTURE])
-            caption = self._caption(place, called, shown)
-            yield self.tested.indices[place], self.tested.raw[place, shown], caption
+            caption = self._caption(row, called, shown)
+            yield self.tested.indices[row], self.tested.raw[row, shown], caption
 
-    def _caption(self, place: int, called: Sequence[int], shown: Sequence[int]) -> str:
+    def _caption(self, row: int, called: Sequence[int], shown: Sequence[int]) -> str:
         classes = self.images.classes
         true, network, maps = (classes[label] for label in called)
-        flags = {"Disagreement. ": self.disagrees[place], "Near tie. ": self.near_ties[place]}
-        shares = ", ".join(f"{classes[k]} {self.relevance[place, k]:.3f}" for k in shown)
+        flags = {"Disagreement. ": self.disagrees[row], "Near tie. ": self.near_ties[row]}
+        shares = ", ".join(f"{classes[k]} {self.relevance[row, k]:.3f}" for k in shown)
         return (
             "".join(flag for flag, raised in flags.items() if raised)
             + f"True: {true}; network: {network}; maps: {maps}. Maps shown, with index: {shares}."
@@ -133,29 +133,29 @@ class Audit:
         ):
             deviation = values.std().item() if len(values) > 1 else math.nan
             mean = bootstrap_mean(values.numpy(), groups)
-            if self.settings.protocol == "paper":
-                reach = 1.96 * deviation / math.sqrt(len(values))
-                mean["low"], mean["high"] = mean["value"] - reach, mean["value"] + reach
+            if self.settings.protocol == "paper" and len(values) >= MIN_GROUPS:
+                margin = 1.96 * deviation / math.sqrt(len(values))
+                mean["low"], mean["high"] = mean["value"] - margin, mean["value"] + margin
             summary[name] = {**mean, "sd": deviation, "images": len(values)}
         return summary
 
-    def _groups(self, places: Sequence[int]) -> list[str]:
-        return [self.images.groups[self.tested.indices[place]] for place in places]
+    def _groups(self, rows: Sequence[int]) -> list[str]:
+        return [self.images.groups[self.tested.indices[row]] for row in rows]
 
-    def _pointing(self, place: int) -> Pointing | None:
-        """Of the true class's map. An empty mask marks no lesion to point at."""
-        mask = self.images.mask(self.tested.indices[place])
+    def _pointing(self, row: int) -> Pointing | None:
+        """Where the true class's map points. An empty mask marks no lesion to point at."""
+        mask = self.images.mask(self.tested.indices[row])
         if mask is None or not mask.any():
             return None
-        return pointing(self.tested.raw[place, self.labels[place]], mask)
+        return pointing(self.tested.raw[row, self.labels[row]], mask)
 
     def _localization(self) -> dict[str, Any] | None:
-        masked = [place for place, each in enumerate(self.pointing) if each]
+        masked = [row for row, each in enumerate(self.pointing) if each]
         if not masked:
             return None
         by_class: dict[str, list[int]] = {}
-        for place in masked:
-            by_class.setdefault(self.images.classes[self.labels[place]], []).append(place)
+        for row in masked:
+            by_class.setdefault(self.images.classes[self.labels[row]], []).append(row)
         return {
             "all": self._pointing_summary(masked),
             "by_true_class": {
@@ -163,9 +163,9 @@ class Audit:
             },
         }
 
-    def _pointing_summary(self, places: Sequence[int]) -> dict[str, Any]:
-        groups = self._groups(places)
-        peak, chance, centre = torch.tensor([self.pointing[place] for place in places]).T
+    def _pointing_summary(self, rows: Sequence[int]) -> dict[str, Any]:
+        groups = self._groups(rows)
+        peak, chance, centre = torch.tensor([self.pointing[row] for row in rows]).T
         values = {"peak": peak, "chance": chance, "centre": centre, "above_chance": peak - chance}
         means = {name: bootstrap_mean(each.numpy(), groups) for name, each in values.items()}
-        return {"images": len(places), **means}
+        return {"images": len(rows), **means}

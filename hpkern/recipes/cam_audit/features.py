@@ -1,4 +1,4 @@
-"""What the frozen trunk makes of each image, computed once."""
+"""The frozen trunk's features of each image, computed once."""
 
 import math
 
@@ -13,14 +13,14 @@ from hpkern.recipes.runner import Run, seeded
 from hpkern.stain.groups import augmentation
 
 # On two cores, ResNet-50 was as fast in batches of 4 as of 16. The GPU's figure is not measured.
-_PIXELS_AT_ONCE = {"cpu": 8 * 224**2, "cuda": 64 * 224**2}
+_BATCH_PIXELS = {"cpu": 8 * 224**2, "cuda": 64 * 224**2}
 _SHARE_OF_FREE_DISK = 0.5
 
 
 class Features:
     """Feature maps by key: `copy × images + index`, where copy 0 is not augmented.
 
-    They are many times the size of pooled features, so they wait on disk. Those that do not fit
+    They are many times the size of pooled features, so they are kept on disk. Those that do not fit
     there are computed again when asked for, as are all on a GPU, which should outrun a disk.
     """
 
@@ -29,8 +29,8 @@ class Features:
         self.run, self.images, self.network = run, images, network.to(run.device).eval()
         self.augment = augmentation(settings.augment) if settings.augmented_copies else None
         # A linear head needs no more of an augmented copy than its pooled features.
-        kept_copies = 1 + settings.augmented_copies * settings.last_convolution
-        self.batch_size = math.ceil(_PIXELS_AT_ONCE[run.device.type] / max(settings.size, 224) ** 2)
+        kept_copies = 1 + settings.augmented_copies if settings.last_convolution else 1
+        self.batch_size = math.ceil(_BATCH_PIXELS[run.device.type] / max(settings.size, 224) ** 2)
         channels, *positions = self._compute([0]).shape[1:]
         self._shape = (*positions, channels)
         slot_bytes = 4 * math.prod(self._shape)

@@ -15,7 +15,7 @@ CURVES = ("training_loss", "validation_loss", "test_accuracy")
 _TRAINING_LOSS, _VALIDATION_LOSS, _TEST_ACCURACY = range(len(CURVES))
 
 
-class Choice(nn.Module):
+class BestEpoch(nn.Module):
     """A probe as it was in the epoch of the lowest error so far; the earliest, on ties."""
 
     error: Tensor
@@ -27,7 +27,7 @@ class Choice(nn.Module):
         self.register_buffer("error", torch.tensor(math.inf))
         self.register_buffer("epoch", torch.tensor(0))
 
-    def offer(self, probe: Probe, epoch: int, error: float) -> None:
+    def update(self, probe: Probe, epoch: int, error: float) -> None:
         if torch.tensor(error) < self.error.cpu():
             self.probe.load_state_dict(probe.state_dict())
             self.error.fill_(error)
@@ -43,8 +43,8 @@ class Fold(nn.Module):
         super().__init__()
         self.paper = settings.protocol == "paper"
         self.probe = trunk.new_probe()
-        self.for_scores = Choice(self.probe)
-        self.for_maps = Choice(self.probe) if self.paper else self.for_scores
+        self.for_scores = BestEpoch(self.probe)
+        self.for_maps = BestEpoch(self.probe) if self.paper else self.for_scores
         self.register_buffer("curves", torch.full((settings.epochs, len(CURVES)), math.nan))
 
     def end_epoch(self, epoch: int, logits: Tensor, labels: Tensor, split: Split) -> None:
@@ -53,10 +53,10 @@ class Fold(nn.Module):
         point[_TRAINING_LOSS] = losses[split.train].mean()
         if self.paper:
             point[_TEST_ACCURACY] = (logits.argmax(1) == labels)[split.test].float().mean()
-            self.for_scores.offer(self.probe, epoch, float(point[_TRAINING_LOSS]))
-            self.for_maps.offer(self.probe, epoch, -float(point[_TEST_ACCURACY]))
+            self.for_scores.update(self.probe, epoch, float(point[_TRAINING_LOSS]))
+            self.for_maps.update(self.probe, epoch, -float(point[_TEST_ACCURACY]))
         elif split.validation:
             point[_VALIDATION_LOSS] = losses[split.validation].mean()
-            self.for_scores.offer(self.probe, epoch, float(point[_VALIDATION_LOSS]))
+            self.for_scores.update(self.probe, epoch, float(point[_VALIDATION_LOSS]))
         else:
-            self.for_scores.offer(self.probe, epoch, -epoch)
+            self.for_scores.update(self.probe, epoch, -epoch)

@@ -39,7 +39,7 @@ def _summary(results: Data) -> Section:
     blocks: list[Block] = [
         *classification.protocol_blocks(results["data"]),
         f"Accuracy of the folds: {accuracies}; mean {cell(results['mean_fold_accuracy'])}.",
-        _verdicts(results, rows),
+        _scores_table(results, rows),
         f"Maps and network agree on {results['maps'][mode]['agreement']:.1%} of the images. "
         f"Disagreements: {results['disagreements']}. Near ties: {results['near_ties']}.",
     ]
@@ -55,7 +55,7 @@ def _row(results: Data, name: str, scores: Data) -> list[str]:
     return [name, *map(interval, estimates)]
 
 
-def _verdicts(results: Data, rows: list[list[str]], *more_columns: str) -> Table:
+def _scores_table(results: Data, rows: list[list[str]], *more_columns: str) -> Table:
     network = results["network"]
     units = network["units"]
     averaging = classification.positive_note(network["positive"]) or "Ratios are macro averages."
@@ -97,8 +97,9 @@ def _gallery(results: Data, folder: Path) -> list[Section]:
         "Disagreements between maps and network come first, then near ties, then the network's "
         "mistakes."
     )
-    entries = results["gallery"]
-    return [Section("Maps", [classification.map_gallery(entries, folder, caption)])] * bool(entries)
+    if not results["gallery"]:
+        return []
+    return [Section("Maps", [classification.map_gallery(results["gallery"], folder, caption)])]
 
 
 def _relevance(results: Data) -> Section:
@@ -128,7 +129,7 @@ def _relevance(results: Data) -> Section:
                 rows,
                 f"The {relevance['mode']} index, with {spread}.",
             ),
-            _verdicts(results, modes, "Agrees with network"),
+            _scores_table(results, modes, "Agrees with network"),
             "evidence is the share of what separates the classes, and area the share of the image "
             "that votes for a class. minmax stretches each map by itself, which discards the "
             "logit; it is shown for comparison only.",

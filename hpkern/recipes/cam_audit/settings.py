@@ -20,27 +20,32 @@ class Settings(ClassifierSettings):
     }
 
     precision: Literal["fp32", "bf16", "fp16", "auto"] = "fp32"
-    """Of the frozen backbone, in training and test alike. auto is bf16 if the hardware has it."""
+    """The precision of the frozen backbone, in training and in the test. auto means bf16 where the
+    hardware has it, and fp32 otherwise."""
     backbone: str = "resnet50.a1_in1k"
-    """A convolutional timm model."""
+    """The name of a convolutional timm model."""
     pretrained: bool = True
-    """Without it the backbone is random, which is a control for what its maps can show."""
+    """Use the backbone's published weights. Random ones are a control for what its maps can
+    show."""
     last_convolution: bool = False
-    """Also train a ResNet's last convolution. Much slower."""
+    """Also train a ResNet's last convolution, which is much slower."""
     folds: Annotated[int, Field(ge=2, le=100)] = 5
-    """Of the cross-validation."""
+    """The number of cross-validation folds."""
     epochs: Annotated[int, Field(ge=1, le=100_000)] = 50
     """Passes over each fold's training images."""
     batch_size: Annotated[int, Field(ge=1, le=65_536)] = 16
-    """The most images in one fold's step."""
+    """Images in each step of each fold, at most."""
     learning_rate: PositiveFloat = 1e-3
-    """Adam's, with no schedule or decay."""
+    """Adam's learning rate. There is no schedule and no weight decay."""
     copies: Annotated[int, Field(ge=1, le=1000)] = 8
-    """With --augment, the copies of each image that the epochs cycle through. Each costs a pass."""
+    """With --augment, how many augmented copies of each image the epochs cycle through. Each costs
+    one more pass of the backbone."""
     relevance: Relevance = "evidence"
-    """The relevance index. minmax can favour the wrong class, and is for comparison only."""
+    """How a class's share of the maps is measured. minmax can favour the wrong class, and is only
+    for comparison."""
     near_tie: Annotated[float, Field(ge=0, le=1)] = 0.1
-    """An image is a near tie if its two largest relevance indices differ by less."""
+    """An image counts as a near tie if its two largest relevance indices differ by less than
+    this."""
     gallery: Annotated[int, Field(ge=0, le=1000)] = 16
     """How many images the report shows with their maps."""
 

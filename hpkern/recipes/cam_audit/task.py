@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -31,13 +30,13 @@ class FoldsTask(Task):
         splits: Sequence[Split],
         labels: Sequence[int],
         inputs: Callable[[Tensor], Tensor],
-        inputs_at_once: int,
+        eval_batch_size: int,
         settings: Settings,
     ) -> None:
         """`inputs` gives what the probes take, for the keys of `Features`."""
         super().__init__(nn.ModuleList(folds))
         self.folds, self.splits, self.settings = list(folds), splits, settings
-        self.inputs, self.inputs_at_once = inputs, inputs_at_once
+        self.inputs, self.eval_batch_size = inputs, eval_batch_size
         largest = max(len(split.train) for split in splits)
         self.epoch_steps = math.ceil(largest / settings.batch_size)
         count = self.epoch_steps * settings.batch_size
@@ -64,24 +63,22 @@ class FoldsTask(Task):
     def training_step(self, slots: Tensor) -> Tensor:
         indices = keys = self.slots[:, slots]
         if copies := self.settings.augmented_copies:
-            epoch = self.global_step // self.epoch_steps
+            epoch = self.step // self.epoch_steps
             keys = indices + len(self.labels) * (1 + (epoch + indices) % copies)
         inputs = self.inputs(keys.flatten()).unflatten(0, keys.shape)
-        with torch.autocast(self.device.type, enabled=False):
+        with torch.autocast(slots.device.type, enabled=False):
             logits = [fold.probe(own) for fold, own in zip(self.folds, inputs, strict=True)]
         losses = F.cross_entropy(torch.stack(logits, 2), self.labels[indices].T, reduction="none")
         return (losses * self.weights[:, slots].T).mean()
 
-    def optimizer_step(self, *arguments: Any, **options: Any) -> None:
-        """Choosing here, before a checkpoint can be saved, keeps a resumed run exact."""
-        super().optimizer_step(*arguments, **options)
-        done = self.global_step + 1  # Lightning counts the step after this hook
-        if done % self.epoch_steps == 0 or done == self.steps:
-            self._end_epoch(math.ceil(done / self.epoch_steps))
+    def after_step(self) -> None:
+        if self.step % self.epoch_steps == 0 or self.step == self.steps:
+            self._end_epoch(math.ceil(self.step / self.epoch_steps))
 
     @torch.no_grad()
     def _end_epoch(self, epoch: int) -> None:
-        batches = torch.arange(len(self.labels), device=self.device).split(self.inputs_at_once)
+        indices = torch.arange(len(self.labels), device=self.labels.device)
+        batches = indices.split(self.eval_batch_size)
         logits = [
             torch.stack([fold.probe(inputs) for fold in self.folds])
             for inputs in map(self.inputs, batches)

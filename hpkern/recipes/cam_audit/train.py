@@ -23,7 +23,7 @@ from hpkern.recipes.runner import Run, open_run, seeded
 from hpkern.recipes.runner.folder import MODEL
 
 _PAPERS_FLAW = "The maps come from the epoch of the best test accuracy."
-_POOLED_AT_ONCE = 1024
+_POOLED_BATCH_SIZE = 1024
 
 
 def train(settings: Settings, out: Path) -> dict[str, Any]:
@@ -37,22 +37,22 @@ def train(settings: Settings, out: Path) -> dict[str, Any]:
     trunk = Trunk(classifier, settings.last_convolution)
     folds = [Fold(trunk, settings) for _ in splits]
 
-    with open_run(settings, out, images.describe(splits), images.contents()) as run:
+    with open_run(settings, out, images.describe(splits), images.contents(), images.skipped) as run:
         described = data.announce(run, settings, images, _PAPERS_FLAW, splits)
-        run.write(f"{TRUNK}/{MODEL}", lambda path: torch.save(trunk.state_dict(), path))
+        run.write_tensors(f"{TRUNK}/{MODEL}", trunk.state_dict())
         features = Features(run, settings, images, nn.Sequential(normalize, trunk))
         if settings.last_convolution:
             task = FoldsTask(folds, splits, images.labels, features, features.batch_size, settings)
         else:
             pooled = _pooled_features(run, features, settings.augmented_copies)
-            task = FoldsTask(folds, splits, images.labels, pooled, _POOLED_AT_ONCE, settings)
+            task = FoldsTask(folds, splits, images.labels, pooled, _POOLED_BATCH_SIZE, settings)
         run.fit(HEADS, task, task.plan())
 
         tested = _test(run, features, folds, splits)
         audit = Audit(settings, images, tested)
         names = [images.records[index].name for index in tested.indices]
         maps = {"images": names, "classes": images.classes, "raw": tested.raw}
-        run.write("maps.pt", lambda path: torch.save(maps, path))
+        run.write_tensors("maps.pt", maps)
         outputs.write_predictions(run, audit.rows())
         right = dict(zip(tested.indices, tested.logits.argmax(1) == audit.labels, strict=True))
         described_folds = [
@@ -73,7 +73,7 @@ def _pooled_features(run: Run, features: Features, copies: int) -> Callable[[Ten
     """All that a linear head needs. A resumed run passes over the plain images for their maps."""
     tables = [features.pooled(0)]
     for copy in range(1, copies + 1):
-        tables.append(run.once(f"features/copy{copy}", functools.partial(features.pooled, copy)))
+        tables.append(run.cached(f"features/copy{copy}", functools.partial(features.pooled, copy)))
     return functools.partial(torch.index_select, torch.cat(tables).to(run.device), 0)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from hpkern.data.images.image_set import ImageSet, load_images
 from hpkern.data.splits import Split
-from hpkern.recipes.classification.settings import ClassifierSettings, diseased_by_name
+from hpkern.recipes.classification.settings import ClassifierSettings
 from hpkern.recipes.runner import Run
 
 
@@ -16,7 +16,7 @@ def load(settings: ClassifierSettings) -> ImageSet:
         raise ValueError("--data is required: class folders, or a CSV of path, label and group")
     image_level = settings.image_level or settings.protocol == "paper"
     images = load_images(settings.data, settings.size, settings.classes, image_level)
-    settings.positive_class(images.classes)
+    settings.positive_class(images.classes)  # raises now rather than after training
     return images
 
 
@@ -38,15 +38,9 @@ def announce(
         label = f"Honest protocol, image-level. {leak}"
     else:
         label = "Honest protocol: no patient or slide is in both training and test."
-    cautions = [*_guessed_positive(settings, images.classes), *_unvalidated(images, splits)]
-    run.machine.by_writer(lambda: print(label, *images.notes, *cautions, sep="\n", file=sys.stderr))
+    cautions = _unvalidated(images, splits)
+    run.machine.rank_zero(lambda: print(label, *images.notes, *cautions, sep="\n", file=sys.stderr))
     return {"protocol": settings.protocol, "label": label, "cautions": cautions, **images.summary()}
-
-
-def _guessed_positive(settings: ClassifierSettings, classes: Sequence[str]) -> list[str]:
-    if len(classes) != 2 or settings.positive is not None or diseased_by_name(*classes) is not None:
-        return []
-    return [f"Guessed: {classes[1]} is taken as positive, the diseased class. --positive sets it."]
 
 
 def _unvalidated(images: ImageSet, splits: Sequence[Split]) -> list[str]:
@@ -55,5 +49,5 @@ def _unvalidated(images: ImageSet, splits: Sequence[Split]) -> list[str]:
     names = [images.classes[k] for k in sorted(set().union(*lacking))]
     if not names:
         return []
-    where = f" in {sum(map(bool, lacking))} of {len(splits)} splits" * (len(splits) > 1)
+    where = f" in {sum(map(bool, lacking))} of {len(splits)} splits" if len(splits) > 1 else ""
     return [f"Absent from validation{where}, and so from its choices: {', '.join(names)}."]

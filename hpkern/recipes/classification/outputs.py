@@ -45,14 +45,14 @@ def prediction_rows(
     """A row for each image. Each of `columns` is one value, or a list with one for each image."""
     classes = images.classes
     for place, (index, row) in enumerate(zip(indices, logits.double(), strict=True)):
-        record, chances = images.records[index], row.softmax(0).tolist()
+        record, probabilities = images.records[index], row.softmax(0).tolist()
         yield {
             "image": record.name,
             "group": record.group or "",
             "label": classes[images.labels[index]],
             "prediction": classes[int(row.argmax())],
             **{name: v[place] if isinstance(v, list) else v for name, v in columns.items()},
-            **{f"probability {name}": p for name, p in zip(classes, chances, strict=True)},
+            **{f"probability {name}": p for name, p in zip(classes, probabilities, strict=True)},
             **{f"logit {name}": z for name, z in zip(classes, row.tolist(), strict=True)},
         }
 

@@ -8,15 +8,16 @@ choice among the run's models; `check_model` checks it.
 import importlib
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
+from pydantic import BaseModel
 from torch import Tensor, nn
 
 from hpkern.models.backbones import Classifier
-from hpkern.recipes.runner.folder import RESULTS, read_json, recipe_of
+from hpkern.recipes.runner.folder import recipe_of
 
 RECIPES = ("cam-audit", "transfer", "mvt-ofml")
 
@@ -28,8 +29,8 @@ class Predictor:
         model: Which of the run's models this is.
         size: The side of the images that it was trained on.
         normalize: Turns uint8 images into the network's inputs.
+        protocol: The run's protocol, in a few words.
         maps: Takes the network and its inputs; gives logits (N, K) and signed maps (N, K, h, w).
-        protocol: The run's, in a few words. `load_predictor` fills it in.
     """
 
     model: str
@@ -37,8 +38,8 @@ class Predictor:
     size: int
     normalize: nn.Module
     network: nn.Module
+    protocol: str
     maps: Callable[[Any, Tensor], tuple[Tensor, Tensor]] = Classifier.maps
-    protocol: str = ""
 
     def __str__(self) -> str:
         return f"{self.model} ({self.protocol})"
@@ -51,11 +52,32 @@ class Predictor:
         return logits.cpu(), maps.cpu()
 
 
+class _Class(BaseModel):
+    name: str
+
+
+class _Data(BaseModel):
+    label: str
+    classes: list[_Class]
+
+
+class ClassifierResults(BaseModel):
+    """What the results of every classifier's run say about its data."""
+
+    data: _Data
+
+    @property
+    def classes(self) -> list[str]:
+        return [each.name for each in self.data.classes]
+
+    @property
+    def protocol(self) -> str:
+        return re.split("[.:]", self.data.label)[0].lower()
+
+
 def load_predictor(folder: Path, model: str | None = None) -> Predictor:
     """A model of a finished run of any of the `RECIPES`; by default, the recipe's choice."""
     if (recipe := recipe_of(folder)) not in RECIPES:
         raise ValueError(f"expected a run of {', '.join(RECIPES)}; {folder} is a {recipe} run")
     package = recipe.replace("-", "_")
-    predictor = importlib.import_module(f"hpkern.recipes.{package}.predict").load(folder, model)
-    label = read_json(folder / RESULTS)["data"]["label"]
-    return replace(predictor, protocol=re.split("[.:]", label)[0].lower())
+    return importlib.import_module(f"hpkern.recipes.{package}.predict").load(folder, model)

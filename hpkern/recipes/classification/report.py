@@ -132,9 +132,11 @@ def map_gallery(entries: Sequence[Data], folder: Path, caption: str = "") -> Gal
 
 
 def protocol_blocks(data: Data) -> list[Block]:
-    """What heads a summary: the protocol's label, the classes that were not tested, cautions."""
-    untested = f"Kept in training and left out of the test metrics: {', '.join(data['untested'])}."
-    return [data["label"], *[untested] * bool(data["untested"]), *data["cautions"]]
+    """The first lines of a summary: the protocol, the classes that were not tested, cautions."""
+    blocks: list[Block] = [data["label"]]
+    if untested := ", ".join(data["untested"]):
+        blocks.append(f"Kept in training and left out of the test metrics: {untested}.")
+    return blocks + data["cautions"]
 
 
 def data_section(data: Data) -> Section:

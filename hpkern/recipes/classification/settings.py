@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
@@ -13,30 +13,32 @@ Augment = Literal[
 ]
 """`hpkern.stain.GROUPS`, spelt out because reading them would import torch."""
 
-_NEGATION = "(no|non|not|un)"
-_HEALTHY = re.compile(
-    rf"\b(normal|benign|healthy|negative|control|no|non|not|{_NEGATION}(tumo|cancer|infect)\w*)\b"
-)
+# Whole names only: non-Hodgkin, triple negative and normal-pressure hydrocephalus are diseases.
+_HEALTHY = re.compile(r"normal|healthy|negative|controls?|uninfected|no[nt]?(tumou?r|cancer)(ous)?")
 
 
 class ClassifierSettings(RecipeSettings):
+    only_for_scores: ClassVar[tuple[str, ...]] = ("positive",)
+
     protocol: Literal["honest", "paper"] = "honest"
-    """honest splits by patient and chooses on validation data; paper keeps the paper's leaks."""
+    """honest splits by patient and makes its choices on validation data. paper follows the original
+    paper, leaks included."""
     image_level: bool = False
     """Split by image, even if one patient is then in both training and test."""
     classes: Annotated[int, Field(ge=2)] | None = None
-    """How many classes, where the data have two levels of them: 2 or 8 for BreakHis."""
+    """The number of classes, for data that have two levels of them, such as 2 or 8 for BreakHis."""
     positive: str | None = None
-    """Of two classes, the diseased one. By default the one that is not named normal or benign."""
+    """Which of two classes is the diseased one. It is required unless they are benign and
+    malignant, or the other has a name such as normal or healthy."""
     size: Annotated[int, Field(ge=16, le=2048)] = 224
-    """The side of the square that each whole image is resized to."""
+    """The side of the square that each whole image is resized to, in pixels."""
     augment: Augment = "none"
-    """A group of augmentations for the training images."""
+    """The group of augmentations to apply to the training images."""
 
     def positive_class(self, classes: Sequence[str]) -> int | None:
-        """The index of the diseased class, if there are two. Failing a name, it is the second."""
+        """The index of the diseased class, if there are two. It is never guessed."""
         if self.positive is None:
-            return int(diseased_by_name(*classes) != 0) if len(classes) == 2 else None
+            return _diseased_by_name(classes) if len(classes) == 2 else None
         folded = [name.casefold() for name in classes]
         if len(classes) != 2 or self.positive.casefold() not in folded:
             raise ValueError(
@@ -46,11 +48,14 @@ class ClassifierSettings(RecipeSettings):
         return folded.index(self.positive.casefold())
 
 
-def diseased_by_name(first: str, second: str) -> int | None:
-    """Which of two classes is the diseased one, if their names tell."""
-    names = [re.sub(r"[\W_]+", " ", name.casefold()) for name in (first, second)]
-    healthy = [bool(_HEALTHY.search(name)) for name in names]
-    for plain, negated in (0, 1), (1, 0):
-        if re.fullmatch(f"{_NEGATION} ?{names[plain]}", names[negated]):
-            return negated if healthy[plain] else plain
-    return healthy.index(False) if healthy[0] != healthy[1] else None
+def _diseased_by_name(classes: Sequence[str]) -> int:
+    names = [re.sub(r"[\W_]+", "", name.casefold()) for name in classes]
+    if set(names) == {"benign", "malignant"}:
+        return names.index("malignant")
+    healthy = [bool(_HEALTHY.fullmatch(name)) for name in names]
+    if healthy[0] == healthy[1]:
+        raise ValueError(
+            f"pass --positive with the diseased class, {classes[0]!r} or {classes[1]!r}: their "
+            "names do not tell, and the wrong one would swap sensitivity and specificity"
+        )
+    return healthy.index(False)

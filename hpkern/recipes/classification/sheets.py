@@ -21,11 +21,11 @@ def explain_file(
     if not logits.isfinite().all():
         raise ValueError(f"the model's logits for {path} are not finite: {logits.tolist()}")
     likeliest = logits.argsort(descending=True, stable=True)[:top].tolist()
-    chances, maps = logits.softmax(0).tolist(), maps[likeliest]
+    probabilities, maps = logits.softmax(0).tolist(), maps[likeliest]
     _, blank = cam(maps[:, None], maps.new_ones(1, 1), return_blank=True)
     titles = [
-        f"{chances[k]:.1%} {predictor.classes[k]}{' (blank map)' * is_blank}"
+        f"{probabilities[k]:.1%} {predictor.classes[k]}{' (blank map)' if is_blank else ''}"
         for k, (is_blank,) in zip(likeliest, blank.tolist(), strict=True)
     ]
     sheet = map_sheet(image, maps, [path.name, *titles], f"Model: {predictor}")
-    return predictor.classes[likeliest[0]], chances[likeliest[0]], sheet
+    return predictor.classes[likeliest[0]], probabilities[likeliest[0]], sheet

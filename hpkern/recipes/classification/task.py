@@ -34,7 +34,7 @@ class ClassificationTask(Task):
         images, labels = batch
         return F.cross_entropy(self.network(self.inputs(images)), labels)
 
-    def validation_cases(self, batch: Any) -> list[dict[str, float]]:
+    def validation_step(self, batch: Any) -> list[dict[str, float]]:
         logits, labels = self.logits(batch), batch[1]
         errors = F.cross_entropy(logits, labels, reduction="none").tolist()
         right = (logits.argmax(1) == labels).float().tolist()

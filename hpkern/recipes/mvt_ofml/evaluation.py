@@ -20,7 +20,7 @@ _MIN_EMBEDDED, _MAX_EMBEDDED = 4, 2000
 _MAPS_OF_AN_OUTCOME = 4
 
 
-def assess(
+def evaluate_model(
     run: Run, name: str, task: MutualTask, images: ImageSet, tested: Sequence[int]
 ) -> tuple[dict[str, Any], Tensor]:
     """The model's results, and the logits of its prediction."""
@@ -28,25 +28,25 @@ def assess(
     labels = [images.labels[index] for index in tested]
 
     def infer() -> dict[str, Any]:
-        cases = run.evaluate(task, images.dataset(tested), task.test_cases, settings.batch_size)
+        cases = run.evaluate(task, images.dataset(tested), task.test_step, settings.batch_size)
         columns = {key: torch.stack([case[key] for case in cases]) for key in cases[0]}
         return {"tsne": _embed(columns.pop("features"), labels, settings.seed), "logits": columns}
 
-    stored = run.once(f"{name}/test", infer)
+    stored = run.cached(f"{name}/test", infer)
     heads = {
         head: score_images(settings, images, tested, logits)
         for head, logits in stored["logits"].items()
     }
     logits = stored["logits"][task.network.output]
     right = (logits.argmax(1) == torch.tensor(labels)).numpy()
-    magnifications = _places(images.records[index].magnification for index in tested)
+    magnifications = _rows_by_key(images.records[index].magnification for index in tested)
     return {
         "output": task.network.output,
         "scores": heads[task.network.output],
         "heads": {head: scores["overall"] for head, scores in heads.items()},
         "magnifications": {
-            power: score_images(settings, images, [tested[at] for at in places], logits[places])
-            for power, places in sorted(magnifications.items(), key=lambda p: (len(p[0]), p[0]))
+            power: score_images(settings, images, [tested[at] for at in rows], logits[rows])
+            for power, rows in sorted(magnifications.items(), key=lambda p: (len(p[0]), p[0]))
         },
         "patients": _by_patient(images, tested, right, heads[task.network.output]),
         "tsne": stored["tsne"],
@@ -54,12 +54,12 @@ def assess(
     }, logits
 
 
-def _places(keys: Iterable[str | None]) -> dict[str, list[int]]:
-    places = defaultdict(list)
-    for place, key in enumerate(keys):
+def _rows_by_key(keys: Iterable[str | None]) -> dict[str, list[int]]:
+    rows = defaultdict(list)
+    for row, key in enumerate(keys):
         if key:
-            places[key].append(place)
-    return places
+            rows[key].append(row)
+    return rows
 
 
 def _by_patient(
@@ -68,8 +68,8 @@ def _by_patient(
     """Each one's accuracy and their mean, also where the split ignored the patients."""
     groups = [each.group for each in images.records] if images.image_level else images.groups
     patients = {
-        patient: {"images": len(places), "accuracy": float(right[places].mean())}
-        for patient, places in sorted(_places(groups[index] for index in tested).items())
+        patient: {"images": len(rows), "accuracy": float(right[rows].mean())}
+        for patient, rows in sorted(_rows_by_key(groups[index] for index in tested).items())
     }
     if not patients:
         return None
@@ -91,21 +91,21 @@ def _embed(features: Tensor, labels: Sequence[int], seed: int) -> dict[str, list
 def _draw_maps(
     run: Run, name: str, task: MutualTask, images: ImageSet, tested: Sequence[int], logits: Tensor
 ) -> list[dict[str, str]]:
-    """Of a few wrong and a few right predictions, each outcome's of different classes."""
-    chances, calls = (each.tolist() for each in logits.softmax(1).max(1))
+    """Draw the maps of a few wrong and a few right predictions, each from another class."""
+    probabilities, predictions = (each.tolist() for each in logits.softmax(1).max(1))
     examples: dict[bool, dict[int, int]] = {False: {}, True: {}}
-    for place in np.random.default_rng(task.settings.seed).permutation(len(tested)).tolist():
-        label = images.labels[tested[place]]
-        if len(outcome := examples[label == calls[place]]) < _MAPS_OF_AN_OUTCOME:
-            outcome.setdefault(label, place)
-    places = [place for outcome in examples.values() for place in outcome.values()]
-    dataset = images.dataset([tested[place] for place in places])
-    all_maps = run.evaluate(task, dataset, task.map_cases, task.settings.batch_size)
+    for row in np.random.default_rng(task.settings.seed).permutation(len(tested)).tolist():
+        label = images.labels[tested[row]]
+        if len(outcome := examples[label == predictions[row]]) < _MAPS_OF_AN_OUTCOME:
+            outcome.setdefault(label, row)
+    rows = [row for outcome in examples.values() for row in outcome.values()]
+    dataset = images.dataset([tested[row] for row in rows])
+    all_maps = run.evaluate(task, dataset, task.maps_step, task.settings.batch_size)
     shown = []
-    for place, maps in zip(places, all_maps, strict=True):
-        true, called = (images.classes[k] for k in (images.labels[tested[place]], calls[place]))
+    for row, maps in zip(rows, all_maps, strict=True):
+        true, called = (images.classes[k] for k in (images.labels[tested[row]], predictions[row]))
         verdict = "right" if true == called else f"wrongly called {called}"
         shown.append(
-            (tested[place], maps[calls[place]], f"{true}, {verdict} ({chances[place]:.0%})")
+            (tested[row], maps[predictions[row]], f"{true}, {verdict} ({probabilities[row]:.0%})")
         )
     return save_maps(run, images, shown, f"{name}/maps")

@@ -1,6 +1,7 @@
 """The network that some settings describe."""
 
 import copy
+from typing import cast
 
 from timm.models import ResNet, is_model_in_modules
 
@@ -16,11 +17,11 @@ def create_resnet(name: str, pretrained: bool) -> ResNet:
         raise ValueError(
             f"--backbone must be a timm ResNet, such as resnet50.a1_in1k, got {name!r}"
         )
-    return create_backbone(name, pretrained)
+    return cast(ResNet, create_backbone(name, pretrained))
 
 
 def create_network(settings: Settings, variant: Variant, classes: int, resnet: ResNet) -> MvtOfml:
-    """It gets a copy of `resnet`, so that all variants can start from the same one."""
+    """The network gets a copy of `resnet`, so that all variants can start from the same one."""
     views = list(map(View, settings.patches, settings.widths, settings.heads))
     transformer: MultiViewTransformer | PlainTransformer | None = None
     if variant.transformer == "multi-view":

@@ -31,52 +31,57 @@ class Settings(ClassifierSettings):
     }
 
     ablation: Distinct[Ablation] = ("full",)
-    """The models to train and compare: A is the ResNet, B a plain Transformer, C both; D makes it
-    multi-view; E adds the ensemble head, F the fusion head, G both; full adds Mixup."""
+    """The models to train and compare. A is the ResNet, B a plain Transformer, and C both. D makes
+    the Transformer multi-view. E adds the ensemble head to D, F the fusion head, and G both. full
+    adds Mixup to G."""
     resnet: bool | None = None
-    """Switches the convolutional branch in every ablation."""
+    """Turn the convolutional branch on or off in every ablation."""
     transformer: Transformer | None = None
-    """Sets the Transformer branch in every ablation."""
+    """Use this kind of Transformer branch in every ablation."""
     ensemble: bool | None = None
-    """Switches the head that averages the branches' logits in every ablation."""
+    """Turn the head that averages the branches' logits on or off in every ablation."""
     fusion: bool | None = None
-    """Switches the fusion head, and with it mutual learning, in every ablation."""
+    """Turn the fusion head, and with it mutual learning, on or off in every ablation."""
     mixup: bool | None = None
-    """Switches Mixup, which makes an epoch four times as long, in every ablation."""
+    """Turn Mixup on or off in every ablation. It makes an epoch four times as long."""
     tap: Distinct[Annotated[int, Field(ge=1, le=3)]] = (3,)
-    """How deep the fusion head reads both branches, from 1 to 3. Several are compared."""
+    """The depth, from 1 to 3, at which the fusion head reads both branches. Give several to compare
+    them."""
 
     backbone: str = "resnet50.a1_in1k"
-    """A timm ResNet."""
+    """The name of a timm ResNet."""
     pretrained: bool = True
     """Start the ResNet from its ImageNet weights, which are downloaded once."""
     patches: Several[PositiveInt] = (32, 16, 8)
-    """The three views' patch sizes, from coarse to fine. The plain Transformer is the middle."""
+    """The patch sizes of the three views, from coarse to fine. The plain Transformer has only the
+    middle view."""
     widths: Several[Annotated[int, Field(ge=1, le=4096)]] = (384, 512, 256)
-    """The three views' widths."""
+    """The token widths of the three views."""
     heads: Several[PositiveInt] = (6, 8, 4)
-    """The three views' attention heads."""
+    """The numbers of attention heads of the three views."""
     depth: Annotated[int, Field(ge=4, le=64)] = 6
-    """Blocks in each view."""
+    """The number of Transformer blocks in each view."""
 
     temperature: PositiveFloat = 4
-    """Softens the logits that the heads teach each other."""
+    """The temperature at which the heads distil into each other."""
     ensemble_weight: NonNegativeFloat = 0
-    """Of the ensemble's cross-entropy beside a fusion head. The paper prints 16."""
+    """The weight of the ensemble's cross-entropy in a model with a fusion head. The paper gives
+    16."""
     mixup_alpha: PositiveFloat = 0.2
-    """Mixing shares come from Beta(alpha, alpha)."""
+    """Mixup draws its mixing shares from Beta(alpha, alpha)."""
     epochs: PositiveInt = 300
     """Passes over the training images."""
     warmup_epochs: NonNegativeFloat = 5
-    """Before the cosine decay; half the training at most. The paper protocol has neither."""
+    """Epochs of warm-up before the cosine decay, up to half of the training. The paper protocol
+    keeps the rate constant."""
     batch_size: Annotated[int, Field(ge=2)] = 64
-    """Images in a step."""
+    """Images in each step, in total over all processes."""
     learning_rate: PositiveFloat = 1e-4
-    """Of AdamW. The paper protocol has Adam, and by default 0.01."""
+    """AdamW's peak learning rate. The paper protocol uses Adam, by default at 0.01."""
     weight_decay: NonNegativeFloat = 0.05
-    """AdamW's. The paper protocol has Adam's L2 term, and by default 0.0005."""
+    """AdamW's weight decay. The paper protocol uses Adam's L2 term, by default 0.0005."""
     test_share: Annotated[float, Field(gt=0, lt=1)] = 0.3
-    """Of the images, as nearly as the groups allow."""
+    """The share of the images that is held out for the test, as nearly as whole patients allow."""
 
     def variants(self) -> dict[str, Variant]:
         """The models of the run, by name."""

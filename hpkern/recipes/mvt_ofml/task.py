@@ -25,7 +25,7 @@ class MutualTask(ClassificationTask):
         logits, _ = self.network.heads(self.inputs(images))
         settings = self.settings
         terms = mutual_losses(logits, labels, settings.temperature, settings.ensemble_weight)
-        self.record(**terms)
+        self.log(**terms)
         return torch.stack(list(terms.values())).sum()
 
     def optimizer(self) -> torch.optim.Optimizer:
@@ -38,7 +38,7 @@ class MutualTask(ClassificationTask):
             return torch.optim.Adam(weights, rate, (0.8, 0.999), weight_decay=decay, fused=True)
         return torch.optim.AdamW(weights, rate, weight_decay=decay, fused=True)
 
-    def rate_factor(self, step: int) -> float:
+    def lr_factor(self, step: int) -> float:
         if self.settings.protocol == "paper":
             return 1.0
         # As a share of the steps, so that a capped training runs through the whole schedule.
@@ -47,13 +47,13 @@ class MutualTask(ClassificationTask):
             return (step + 1) / warmup
         return (1 + math.cos(math.pi * (step - warmup) / (self.steps - warmup))) / 2
 
-    def test_cases(self, batch: Any) -> list[dict[str, Tensor]]:
+    def test_step(self, batch: Any) -> list[dict[str, Tensor]]:
         """For each image, every head's logits and the prediction's "features"."""
         logits, features = self.network.heads(self.inputs(batch[0]))
         columns = {**logits, "features": features}
         return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
-    def map_cases(self, batch: Any) -> Tensor:
+    def maps_step(self, batch: Any) -> Tensor:
         """(N, K, maps, h, w): the prediction's, then with a fusion head each branch's part."""
         inputs = self.inputs(batch[0])
         if self.network.output != "fusion":

@@ -12,12 +12,12 @@ from hpkern.data.splits import Split
 from hpkern.recipes.classification import data
 from hpkern.recipes.classification.outputs import prediction_rows, write_predictions
 from hpkern.recipes.classification.task import epoch_plan
+from hpkern.recipes.mvt_ofml.evaluation import evaluate_model
 from hpkern.recipes.mvt_ofml.mixup import Mixup
 from hpkern.recipes.mvt_ofml.network import create_network, create_resnet
 from hpkern.recipes.mvt_ofml.report import sections
 from hpkern.recipes.mvt_ofml.settings import Settings
 from hpkern.recipes.mvt_ofml.task import MutualTask
-from hpkern.recipes.mvt_ofml.testing import assess
 from hpkern.recipes.mvt_ofml.variants import Variant
 from hpkern.recipes.runner import Plan, Run, open_run, seeded
 
@@ -35,7 +35,9 @@ def train(settings: Settings, out: Path) -> dict[str, Any]:
     magnifications = [images.records[index].magnification or "" for index in split.test]
     columns = {"magnification": magnifications} if any(magnifications) else {}
 
-    with open_run(settings, out, images.describe([split]), images.contents()) as run:
+    with open_run(
+        settings, out, images.describe([split]), images.contents(), images.skipped
+    ) as run:
         described = data.announce(run, settings, images, _PAPER_FLAWS, [split])
         models: dict[str, dict[str, Any]] = {}
         rows = []
@@ -72,7 +74,7 @@ def _train_and_test(
         network = create_network(settings, variant, len(images.classes), resnet)
     task = MutualTask(network, settings)
     training = run.fit(name, task, plan(settings, variant, images, split))
-    results, logits = assess(run, name, task, images, split.test)
+    results, logits = evaluate_model(run, name, task, images, split.test)
     return {
         **variant._asdict(),
         "parameters": sum(weight.numel() for weight in network.parameters()),

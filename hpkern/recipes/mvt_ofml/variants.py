@@ -35,10 +35,10 @@ def switched(ablation: Ablation, **switches: Any) -> tuple[str, Variant]:
     moved = [_word(name, to) for name, to in switches.items() if to != getattr(base, name)]
     known = {each: name for name, each in ABLATIONS.items()}
     name = known.get(variant, "-".join([ablation, *moved]))
-    branches = variant.resnet + (variant.transformer != "none")
-    if not branches:
+    branches = [variant.resnet, variant.transformer != "none"]
+    if not any(branches):
         raise ValueError(f"the model {name} has neither a ResNet nor a Transformer")
-    if branches == 1 and (variant.ensemble or variant.fusion):
+    if not all(branches) and (variant.ensemble or variant.fusion):
         raise ValueError(
             f"the ensemble and fusion heads need both branches, but the model {name} has one; "
             "pass --no-ensemble --no-fusion, or choose --ablation A or B"

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Protocol
 
 import numpy as np
@@ -39,6 +40,7 @@ class Data:
     """The scored ids in order, with their names. Empty if pairs have no labels."""
     placement: Placement
     contents: Contents
+    skipped: Sequence[Path] = ()
     note: str = ""
 
     def read(self, case: Case, shape: Sequence[int]) -> tuple[Tensor, Tensor]:
@@ -72,7 +74,11 @@ def load(settings: Settings) -> Data:
     contents = dict(survey.contents)
     if names := [[case.name for case in pair] for pair in found.pairs]:
         contents["list of pairs"] = content_of(found.path, np.array(names))
-    return Data(parts, atlas, found.pairs, survey.grids, labels, placement, contents)
+    # Other scans of the atlas's subject are in no part.
+    used = {atlas, *(case for part in parts.values() for case in part)}
+    left_out = [case.image for case in [*found.cases, found.atlas] if case and case not in used]
+    skipped = [*found.skipped, *left_out]
+    return Data(parts, atlas, found.pairs, survey.grids, labels, placement, contents, skipped)
 
 
 def _split(

@@ -42,7 +42,7 @@ class TrainingPairs:
         self.prepared, self.seed, self.has_atlas = prepared, seed, data.atlas is not None
         self.subjects = np.unique([case.subject for case in prepared.cases], return_inverse=True)[1]
         self.mirror = settings.mirror == "always" or (settings.mirror == "atlas" and self.has_atlas)
-        self.directions = 1 + (settings.both_directions and not self.has_atlas)
+        self.directions = 2 if settings.both_directions and not self.has_atlas else 1
         self.cases = len(data.parts["train"])
         self.steps_per_epoch = -(-self.cases * self.directions // settings.batch_size)
         by_epochs = settings.epochs and settings.epochs * self.steps_per_epoch
@@ -80,7 +80,7 @@ class ScoredPairs:
         self.prepared = CaseCache(self.cases, self._read, cache_bytes=0)
 
     def keep_in(self, folder: Path) -> Self:
-        """For pairs that are scored again and again."""
+        """Cache the pairs, using this folder once memory is full. Validation reads them often."""
         self.prepared = CaseCache(self.cases, self._read, spill=folder)
         return self
 
@@ -106,10 +106,10 @@ def _pairs_of(data: Data, part: str) -> list[tuple[Case, Case]]:
     names = {case.name for case in cases}
     prescribed = [pair for pair in data.prescribed if {each.name for each in pair} <= names]
     return prescribed or [
-        (_first_stranger(fixed, cases[place:], cases, data.parts["train"]), fixed)
+        (_first_of_another_subject(fixed, cases[place:], cases, data.parts["train"]), fixed)
         for place, fixed in enumerate(cases)
     ]
 
 
-def _first_stranger(case: Case, *candidates: Sequence[Case]) -> Case:
+def _first_of_another_subject(case: Case, *candidates: Sequence[Case]) -> Case:
     return next(each for each in itertools.chain(*candidates) if each.subject != case.subject)

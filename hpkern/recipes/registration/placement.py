@@ -19,7 +19,7 @@ class Placement:
 
     spacing: tuple[float, ...]
     shape: tuple[int, ...]
-    """Of the training pairs."""
+    """The box of the training pairs."""
     padding: Padding
     rescale: str
 

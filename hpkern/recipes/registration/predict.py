@@ -11,7 +11,7 @@ from hpkern._files import Outputs, Save
 from hpkern.data.volumes import Grid, Volume, label_ids_in, normalize, resample
 from hpkern.data.volumes.files import (
     check_not_blank,
-    naming,
+    errors_naming,
     read_labels,
     read_volume,
     write_volume,
@@ -126,7 +126,7 @@ def register(
 
 def _read(path: Path, labels_path: Path | None) -> tuple[Volume, Volume | None]:
     image = read_volume(path)
-    with naming(path):
+    with errors_naming(path):
         itk_affine(image.grid)  # refuses what ITK could not place
     check_not_blank(path, image)
     return image, read_labels(labels_path, image=(path, image.grid)) if labels_path else None

@@ -52,7 +52,9 @@ def _summary(results: dict[str, Any]) -> Section:
         )
     notes = [results["note"], _protocol(results)]
     if results["scored_part"] == "train":
-        notes.append("NO HELD-OUT CASES: these scores are of training pairs, and so too kind.")
+        notes.append(
+            "NO HELD-OUT CASES: these scores are of training pairs, and so are optimistic."
+        )
     elif results["scored_part"] == "validation":
         notes.append("NO TEST CASES: these scores are of the pairs that picked the checkpoint.")
     elif results["moves_training_cases"]:
@@ -61,7 +63,7 @@ def _summary(results: dict[str, Any]) -> Section:
         f"{name} {row['lost_labels']}" for name, row in variants.items() if row["lost_labels"]
     ]:
         notes.append(f"Labels lost in warping, with Dice 0 and no HD95: {', '.join(lost)}.")
-    table = Table((*header, "ms a step", "ms a pair"), rows, caption)
+    table = Table((*header, "ms per step", "ms per pair"), rows, caption)
     return Section("Summary", [*filter(None, notes), table])
 
 
@@ -171,7 +173,9 @@ def _draw(axes: Axes, image: torch.Tensor, classes: torch.Tensor) -> None:
 
 
 def _outline(axes: Axes, classes: torch.Tensor, style: str) -> None:
-    for each in classes[classes > 0].unique().tolist() * (min(classes.shape) > 1):
+    if min(classes.shape) < 2:  # Matplotlib cannot draw contours in a single row
+        return
+    for each in classes[classes > 0].unique().tolist():
         colour = matplotlib.colormaps["tab10"](each % 10)
         mask = (classes == each).numpy()
         axes.contour(mask, [0.5], colors=[colour], linewidths=0.9, linestyles=style)

@@ -37,66 +37,78 @@ class Settings(RecipeSettings):
     }
 
     variant: Distinct[Variant] = ("bpca",)
-    """How the network pools. Several make a comparison, with the first as its baseline."""
+    """How the network pools. Give several to compare them, with the first as the baseline."""
     repeats: PositiveInt = 1
-    """Trainings of each variant, from successive seeds, on the same split."""
+    """How many times to train each variant, with successive seeds on the same split."""
 
     pairs: Literal["auto", "subject", "atlas"] = "auto"
-    """What is moved onto a subject: another subject, or the atlas. auto is the atlas, if any."""
+    """What is moved onto each subject: another subject, or the atlas. auto means the atlas if the
+    data have one."""
     atlas: str | None = None
-    """The case to use as the atlas. By default the data's own, or else the first training case."""
+    """The case to use as the atlas. By default it is the data's own atlas, or else the first
+    training case."""
     both_directions: bool = False
     """Follow each training pair of subjects with its reverse."""
     mirror: Literal["never", "atlas", "always"] = "never"
-    """When to flip each axis of a training pair at random. atlas is for atlas pairs only."""
+    """When to flip each axis of a training pair at random. atlas means only when the moving image
+    is the atlas."""
     validation_share: Share = 0.1
-    """Of the subjects. With 0 the last checkpoint is kept."""
+    """The share of the subjects that is held out for validation. With 0, the last weights are
+    kept."""
     test_share: Share = 0.2
-    """Of the subjects. With 0 the report scores validation or training pairs, and says so."""
+    """The share of the subjects that is held out for the test. With 0, the report scores validation
+    or training pairs, and says so."""
     scored_labels: Distinct[PositiveInt] | None = None
-    """The label ids that the scores and the label loss use. By default all."""
+    """The label ids that the scores and the label loss use. By default they use all."""
 
     spacing: Annotated[float, Field(ge=1e-4, le=100)] | None = None
-    """The voxel size that the network sees, in mm. By default each axis's median."""
+    """The voxel size that the network sees, in mm. By default it is the median along each axis."""
     shape: Several[PositiveInt] | None = None
-    """The centred box that training sees: voxels along R,A,S. By default about the median size."""
+    """The size of the centred box that training sees, in voxels along R, A and S. By default it is
+    about the median volume's size."""
     rescale: Literal["always", "if-needed"] = "always"
-    """Bring each image's intensities to [0, 1]. if-needed leaves one that already lies there."""
+    """When to scale an image's intensities to the range 0 to 1. if-needed leaves an image that is
+    in that range already."""
     padding: Literal["border", "zeros"] = "border"
     """What lies outside an image: its border repeated, or zeros."""
 
     width: Annotated[int, Field(ge=2, le=256)] = 32
-    """Channels of the U-Net."""
+    """The number of channels in the U-Net."""
     half_resolution: bool = True
     """Predict the field on a grid of half the size, which is quicker and smoother."""
     standardize: bool = True
-    """Z-score the network's inputs, and start from weights that keep their variance."""
+    """Z-score the network's inputs, and use initial weights that keep their variance."""
     squarings: Annotated[int, Field(ge=0, le=16)] = 3
-    """Steps of scaling and squaring, which keeps a field from folding. 0 is none."""
+    """Steps of scaling and squaring, which keeps the field from folding. 0 turns it off."""
     passes: Annotated[int, Field(ge=1, le=16)] = 2
-    """Outside training, register the warped image again until there have been so many passes."""
+    """How many times the network is applied outside training. Each further pass registers the
+    warped image again."""
 
     similarity: Literal["ncc", "mse"] = "ncc"
     """The image loss: local normalised cross-correlation, or squared error."""
     window: Annotated[int, Field(ge=3, le=63)] = 5
     """The side of NCC's window, an odd number of voxels."""
     diffusion: NonNegativeFloat | None = None
-    """The weight of the smoothness loss. By default 0.05 with mse, 0.25 with ncc."""
+    """The weight of the smoothness loss. By default it is 0.05 with mse and 0.25 with ncc."""
     label_weight: NonNegativeFloat = 0
-    """The weight of the label loss, 1 - Dice. With 0 training uses no labels; otherwise try 3."""
+    """The weight of the label loss, 1 - Dice. With 0, training uses no labels. To use them, try
+    3."""
 
     steps: PositiveInt | None = None
-    """Of each training. By default 3000."""
+    """Optimiser steps for each training. By default there are 3000."""
     epochs: PositiveInt | None = None
-    """In place of --steps. The rate then changes, and validation runs, once an epoch."""
+    """Train for this many epochs, in place of --steps. The learning rate then changes, and
+    validation runs, once in each epoch."""
     validations: PositiveInt = 5
-    """In each training of --steps, evenly spaced; the best one picks the checkpoint."""
+    """With --steps, how many times each training is validated. The best result picks the
+    checkpoint."""
     batch_size: PositiveInt = 1
-    """Pairs in a step."""
+    """Pairs in each step, in total over all processes."""
     optimizer: Literal["muon", "amsgrad"] = "muon"
-    """muon orthogonalises each hidden kernel's step, and leaves the other weights to Adam."""
+    """The optimiser. muon trains the hidden convolutions with Muon, and the other weights with
+    Adam."""
     learning_rate: PositiveFloat = 1e-3
-    """Adam's first rate, which decays to 0. Muon's is 20 times this."""
+    """Adam's initial learning rate, which decays to 0. Muon's is 20 times this."""
 
     @property
     def diffusion_weight(self) -> float:

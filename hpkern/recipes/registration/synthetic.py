@@ -30,7 +30,7 @@ class Deformed:
     image: Volume
     labels: Volume
     seed: int | None
-    """Of the deformation. None is the brain itself."""
+    """The seed of the deformation, or None for the brain itself."""
 
     @property
     def subject(self) -> str:

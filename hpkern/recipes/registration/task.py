@@ -41,12 +41,12 @@ class Registration(Task):
         velocity = self.network.velocity(pair.moving, pair.fixed).float()
         field = self.network.displacement(velocity, pair.fixed.shape[2:])
         image, roughness = self._dissimilarity(pair, field), diffusion(velocity)
-        self.record(image=image, diffusion=roughness)
+        self.log(image=image, diffusion=roughness)
         loss = image + settings.diffusion_weight * roughness
         if not settings.label_weight:
             return loss
         labels = label_loss(pair.moving_classes, pair.fixed_classes, field)
-        self.record(labels=labels)
+        self.log(labels=labels)
         return loss + settings.label_weight * labels
 
     def optimizer(self) -> torch.optim.Optimizer:
@@ -57,7 +57,7 @@ class Registration(Task):
         others = [each for each in self.parameters() if all(each is not k for k in kernels)]
         return MuonWithAdam(kernels, others, _MUON_RATE * rate, rate)
 
-    def rate_factor(self, step: int) -> float:
+    def lr_factor(self, step: int) -> float:
         rate, epochs = self.settings.learning_rate, self.settings.epochs
         if epochs:  # as the thesis has it, rounding included
             done = step // self.steps_per_epoch / epochs
@@ -68,7 +68,7 @@ class Registration(Task):
             factor *= min(1, (step + 1) / max(_MIN_WARM_UP, _WARM_UP * self.steps))
         return factor
 
-    def validation_cases(self, batch: tuple[Tensor, Pair]) -> list[dict[str, float]]:
+    def validation_step(self, batch: tuple[Tensor, Pair]) -> list[dict[str, float]]:
         """1 - Dice, or the image loss if there are no labels."""
         pair = batch[1]
         field = self.network(pair.moving, pair.fixed, self.settings.passes)
@@ -78,13 +78,13 @@ class Registration(Task):
         dice = overlap.dice(warped, pair.fixed_classes, self._shared(pair))
         return [{"error": 1 - sum(dice) / max(len(dice), 1)}]
 
-    def test_cases(self, batch: tuple[Tensor, Pair]) -> list[dict[str, Any]]:
+    def test_step(self, batch: tuple[Tensor, Pair]) -> list[dict[str, Any]]:
         index, pair = batch
         begin = self._clock()
         field = self.network(pair.moving, pair.fixed, self.settings.passes)
         return [{"seconds": self._clock() - begin, **self._scores(int(index), pair, field)}]
 
-    def unregistered_cases(self, batch: tuple[Tensor, Pair]) -> list[dict[str, Any]]:
+    def unregistered_step(self, batch: tuple[Tensor, Pair]) -> list[dict[str, Any]]:
         index, pair = batch
         field = pair.fixed.new_zeros(1, 3, *pair.fixed.shape[2:])
         return [{"seconds": math.nan, **self._scores(int(index), pair, field)}]

@@ -34,7 +34,7 @@ def train(settings: Settings, out: Path) -> dict[str, Any]:
     trained_on = {case.name for case in data.parts["train"]}
     lengths = [float(grid.extent.max()) for grid in data.grids.values()]
     layout = {**splits, **described, "label_ids": list(data.labels)}
-    with open_run(settings, out, layout, data.contents) as run:
+    with open_run(settings, out, layout, data.contents, data.skipped) as run:
         trainings, scores = _train_and_test(run, settings, data, scored)
         by_variant: dict[str, list[Scores]] = {
             variant: [scores[each["name"]] for each in trainings if each["variant"] == variant]
@@ -70,7 +70,7 @@ def _train_and_test(
     scores: dict[str, Scores] = {}
 
     def test(name: str, task: Registration, score: Any) -> None:
-        scores[name] = run.once(f"{name}/test", lambda: run.evaluate(task, scored, score))
+        scores[name] = run.cached(f"{name}/test", lambda: run.evaluate(task, scored, score))
 
     for seed in range(settings.seed, settings.seed + settings.repeats):
         stream = pairs.TrainingPairs(prepared, data, settings, seed)
@@ -94,8 +94,8 @@ def _train_and_test(
                 task = Registration(settings, data, variant, stream.steps_per_epoch)
             record = run.fit(name, task, plan)
             if not scores:
-                test("unregistered", task, task.unregistered_cases)
-            test(name, task, task.test_cases)
+                test("unregistered", task, task.unregistered_step)
+            test(name, task, task.test_step)
             trainings.append(
                 {
                     "name": name,

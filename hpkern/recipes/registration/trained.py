@@ -6,12 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from pydantic import BaseModel, Field
 from torch import Tensor
 
 from hpkern.models.voxelmorph import VoxelMorph
 from hpkern.recipes.registration.placement import Placement
-from hpkern.recipes.registration.settings import Settings
-from hpkern.recipes.runner import load_run
+from hpkern.recipes.registration.settings import Settings, Variant
+from hpkern.recipes.runner import load_run, trainings_named
+from hpkern.recipes.runner.folder import NamedTraining
 
 
 def build_network(settings: Settings, variant: str) -> VoxelMorph:
@@ -27,7 +29,7 @@ def build_network(settings: Settings, variant: str) -> VoxelMorph:
 @dataclass(frozen=True)
 class Registrar:
     name: str
-    """Of the training, such as "bpca/seed0"."""
+    """The training's name, such as "bpca/seed0"."""
     network: VoxelMorph
     placement: Placement
     passes: int
@@ -43,22 +45,29 @@ class Registrar:
         return self.network(moving.to(device), fixed.to(device), self.passes).to(fixed.device)
 
 
+class _Training(NamedTraining):
+    variant: Variant
+    validation_error: float | None
+
+
+class _Results(BaseModel):
+    placement: Placement
+    trainings: list[_Training] = Field(min_length=1)
+    lengths: tuple[float, float] | None = None
+    """Runs from 0.2.0 have none."""
+
+
 def load_registrar(run: Path, variant: str | None = None, device: str = "cpu") -> Registrar:
     """The best on validation of all trainings, or of those that "bpca" or "bpca/seed0" names."""
     saved = load_run(run, Settings)
-    named = saved.trainings_named(variant, "variant")
-    best = min(named, key=lambda each: each["validation_error"] or 0)
-    network = build_network(saved.settings, best["variant"])
-    network.load_state_dict(saved.weights(best["name"]))
+    settings, results = saved.settings, saved.results(_Results)
+    named = trainings_named(results.trainings, variant)
+    best = min(named, key=lambda each: each.validation_error or 0)
+    network = build_network(settings, best.variant)
+    saved.load_weights(network, best.name)
     network.eval().to(device)
-    fields = saved.results["placement"]
-    placement = Placement(**fields | {key: tuple(fields[key]) for key in ("spacing", "shape")})
-    synthetic = saved.settings.data is None
-    # Runs from 0.2.0 recorded only their box, which fits the median case unless --shape set it.
-    box = max(map(operator.mul, placement.shape, placement.spacing))
-    least, most = saved.results.get(
-        "lengths", (0, math.inf) if saved.settings.shape else (box, box)
-    )
-    return Registrar(
-        best["name"], network, placement, saved.settings.passes, synthetic, (least, most)
-    )
+    # The training box fits the median case, unless --shape set it.
+    box = max(map(operator.mul, results.placement.shape, results.placement.spacing))
+    lengths = results.lengths or ((0, math.inf) if settings.shape else (box, box))
+    synthetic = settings.data is None
+    return Registrar(best.name, network, results.placement, settings.passes, synthetic, lengths)

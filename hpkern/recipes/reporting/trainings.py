@@ -1,5 +1,6 @@
 """The sections that end every report: the trainings' curves and times, and the settings."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from hpkern.recipes.reporting.page import Plot, Section, Table
 _MAX_NAMED_CURVES = 10  # the colours repeat beyond
 
 
-def sections(trainings: dict[str, dict[str, Any]], settings: dict[str, Any]) -> list[Section]:
+def sections(trainings: Mapping[str, Mapping[str, Any]], settings: dict[str, Any]) -> list[Section]:
     values = [(name.replace("_", "-"), _as_flag(value)) for name, value in settings.items()]
     listed = Section("Settings", [Table(("Setting", "Value"), values)])
     return [_trainings(trainings), listed] if trainings else [listed]
@@ -22,7 +23,7 @@ def _as_flag(value: Any) -> str | None:
     return None if value is None else str(value)
 
 
-def _trainings(trainings: dict[str, dict[str, Any]]) -> Section:
+def _trainings(trainings: Mapping[str, Mapping[str, Any]]) -> Section:
     rows = [
         (
             name,
@@ -34,12 +35,12 @@ def _trainings(trainings: dict[str, dict[str, Any]]) -> Section:
         )
         for name, record in trainings.items()
     ]
-    header = ("Training", "Steps", "Chosen step", "Validation error", "ms a step", "Loading")
+    header = ("Training", "Steps", "Chosen step", "Validation error", "ms per step", "Loading")
     note = "The time is the median step, with its loading of data and without validation."
     return Section("Training", [Plot(_curves(trainings)), Table(header, rows, note)])
 
 
-def _curves(trainings: dict[str, dict[str, Any]]) -> Figure:
+def _curves(trainings: Mapping[str, Mapping[str, Any]]) -> Figure:
     panels = [("history", "loss", "training loss")]
     if any(record["validation"] for record in trainings.values()):
         panels.append(("validation", "error", "validation error"))

@@ -1,8 +1,10 @@
+from .batches import Items as Items
 from .batches import Plan as Plan
 from .folder import SavedRun as SavedRun
 from .folder import check_model as check_model
 from .folder import load_run as load_run
 from .folder import recipe_of as recipe_of
+from .folder import trainings_named as trainings_named
 from .run import Run as Run
 from .run import open_run as open_run
 from .seeds import derive_seed as derive_seed

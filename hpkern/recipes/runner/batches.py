@@ -1,10 +1,9 @@
 """The stream of training batches, which is the same however many processes share it."""
 
 import itertools
-import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -12,106 +11,91 @@ from torch.utils.data import DataLoader, Dataset
 
 from hpkern.recipes.runner.seeds import derive_seed, reseed
 
-Draw = tuple[int, tuple[int, ...]]  # an item's index, and the place that seeds its loading
-Collate = Callable[[list[Any]], Any]
+
+class Items(Protocol):
+    """A map-style data set."""
+
+    def __len__(self) -> int: ...
+    def __getitem__(self, index: int, /) -> Any: ...
 
 
 @dataclass(frozen=True)
 class Plan:
-    """One training: `steps` full batches from shuffled epochs of `dataset`, laid end to end."""
+    """One training: `steps` full batches, cut from shuffled epochs of `dataset` end to end."""
 
-    dataset: Any
-    """Anything with a length and items."""
+    dataset: Items
     steps: int
     batch_size: int
-    """In all, over the processes."""
+    """The total over all processes."""
     seed: int = 0
-    validation: Any = None
-    """Picks the checkpoint. Without it, that is the last."""
+    validation: Items | None = None
+    """The cases that pick the checkpoint. Without them, the last weights are kept."""
     validate_every: int | None = None
-    """In steps; the last step is always validated. By default, ten times in all."""
+    """Steps between validations; the last step is always validated. By default a tenth of all."""
     validation_batch_size: int | None = None
     """By default, `batch_size`."""
-    collate: Collate | None = None
     weights: Sequence[float] | Tensor | None = None
     """Draw items with replacement, in proportion to these, instead of shuffling."""
     shuffle: bool = True
     """False keeps the order of a dataset that has one of its own."""
 
 
+class Sample(NamedTuple):
+    index_in_dataset: int
+    seed_key: tuple[int, ...]
+    """Seeds the loading of the item, so that its augmentation does not depend on the worker."""
+
+
 @dataclass(frozen=True)
-class _Seeding(Dataset):
-    items: Any
+class _SeededDataset(Dataset):
+    items: Items
 
-    def __getitem__(self, draw: Draw) -> Any:
-        index, place = draw
-        reseed(*place)
-        return self.items[index]
+    def __getitem__(self, sample: Sample) -> Any:
+        reseed(*sample.seed_key)
+        return self.items[sample.index_in_dataset]
 
 
-def loader(dataset: Any, draws: Any, collate: Collate | None, workers: int) -> DataLoader:
-    """Loads each list of draws as one batch."""
-    return DataLoader(
-        _Seeding(dataset), batch_sampler=draws, collate_fn=collate, num_workers=workers
+def loader(dataset: Items, batches: Iterable[list[Sample]], workers: int) -> DataLoader:
+    """Loads each list of samples as one batch."""
+    return DataLoader(_SeededDataset(dataset), batch_sampler=batches, num_workers=workers)
+
+
+def training_batches(
+    plan: Plan, first_step: int, rank: int, processes: int, workers: int
+) -> Iterable[Any]:
+    """One process's share of each batch of a plan, from `first_step` on."""
+    dataset = plan.dataset
+    if not len(dataset):
+        raise ValueError("there is nothing to train on: the training set is empty")
+    if plan.batch_size % processes:
+        raise ValueError(
+            f"--batch-size is the total over the {processes} processes and must be a multiple "
+            f"of their number, got {plan.batch_size}"
+        )
+    samples = _samples(plan, first_step * plan.batch_size)
+    batches = (
+        list(itertools.islice(samples, plan.batch_size))[rank::processes]
+        for _ in range(first_step, plan.steps)
     )
+    if isinstance(dataset, range):  # bare indices need no seeds and no workers
+        return (torch.tensor([dataset[index] for index, _ in batch]) for batch in batches)
+    return loader(dataset, batches, workers)
 
 
-class Batches:
-    """One process's share of a plan's batches. Lightning saves and restores its position."""
+def _samples(plan: Plan, start: int) -> Iterator[Sample]:
+    first_epoch, skipped = divmod(start, len(plan.dataset))
+    for epoch in itertools.count(first_epoch):
+        for position, index in enumerate(_order(plan, epoch)[skipped:], skipped):
+            yield Sample(index, (plan.seed, epoch, position))
+        skipped = 0
 
-    def __init__(self, plan: Plan, rank: int, processes: int, workers: int) -> None:
-        if not len(plan.dataset):
-            raise ValueError("there is nothing to train on: the training set is empty")
-        if plan.batch_size % processes:
-            raise ValueError(
-                f"--batch-size is the total over the {processes} processes and must be a multiple "
-                f"of their number, got {plan.batch_size}"
-            )
-        self.plan, self.rank, self.processes, self.workers = plan, rank, processes, workers
-        self.step, self.loading_seconds = 0, 0.0
 
-    def __len__(self) -> int:
-        return self.plan.steps
-
-    def __iter__(self) -> Iterator[Any]:
-        begin = time.perf_counter()
-        for batch in self._load():
-            self.step += 1
-            self.loading_seconds = time.perf_counter() - begin
-            yield batch
-            begin = time.perf_counter()
-
-    def state_dict(self) -> dict[str, int]:
-        return {"step": self.step}
-
-    def load_state_dict(self, state: dict[str, int]) -> None:
-        self.step = state["step"]
-
-    def _load(self) -> Iterable[Any]:
-        dataset, collate = self.plan.dataset, self.plan.collate
-        if isinstance(dataset, range) and collate is None:  # bare indices need no seeds or workers
-            return (torch.tensor([dataset[index] for index, _ in each]) for each in self._draws())
-        return loader(dataset, self._draws(), collate, self.workers)
-
-    def _draws(self) -> Iterator[list[Draw]]:
-        size = self.plan.batch_size
-        stream = self._stream(self.step * size)
-        for _ in range(self.step, self.plan.steps):
-            yield list(itertools.islice(stream, size))[self.rank :: self.processes]
-
-    def _stream(self, start: int) -> Iterator[Draw]:
-        first_epoch, skipped = divmod(start, len(self.plan.dataset))
-        for epoch in itertools.count(first_epoch):
-            for position, index in enumerate(self._order(epoch)[skipped:], skipped):
-                yield index, (self.plan.seed, epoch, position)
-            skipped = 0
-
-    def _order(self, epoch: int) -> list[int]:
-        generator = torch.Generator().manual_seed(derive_seed(self.plan.seed, epoch))
-        count = len(self.plan.dataset)
-        if not self.plan.shuffle:
-            return list(range(count))
-        if self.plan.weights is None:
-            return torch.randperm(count, generator=generator).tolist()
-        weights = torch.as_tensor(self.plan.weights, dtype=torch.float64)
-        return torch.multinomial(weights, count, replacement=True, generator=generator).tolist()
+def _order(plan: Plan, epoch: int) -> list[int]:
+    generator = torch.Generator().manual_seed(derive_seed(plan.seed, epoch))
+    count = len(plan.dataset)
+    if not plan.shuffle:
+        return list(range(count))
+    if plan.weights is None:
+        return torch.randperm(count, generator=generator).tolist()
+    weights = torch.as_tensor(plan.weights, dtype=torch.float64)
+    return torch.multinomial(weights, count, replacement=True, generator=generator).tolist()

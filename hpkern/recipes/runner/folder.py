@@ -3,7 +3,8 @@
 settings.json     the format version, the recipe and its settings
 splits.json       which cases are in which part
 contents.json     a digest of each data file; runs from 0.2.0 have none
-NAME/last.ckpt    Lightning's checkpoint, while the training NAME is under way
+skipped.txt       the files in the data's folder that the run does not use, if there are any
+NAME/last.ckpt    the checkpoint, while the training NAME is under way
 NAME/model.pt     its chosen weights, a state_dict
 NAME/metrics.json its curves and times; marks it as done
 report.html
@@ -11,46 +12,64 @@ results.json      written last; marks the run as finished
 """
 
 import json
-import pickle
 import shutil
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
+import pydantic
 import pydantic_core
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 import hpkern
 from hpkern import _files
 from hpkern.data.contents import Contents, changes
 from hpkern.data.folders import first_few
+from hpkern.data.tensor_files import load_weights, save_tensors
 from hpkern.recipes.settings import RecipeSettings
 
 FORMAT = 1
 SETTINGS, SPLITS, RESULTS, REPORT = "settings.json", "splits.json", "results.json", "report.html"
 CHECKPOINT, MODEL, METRICS = "last.ckpt", "model.pt", "metrics.json"
-CONTENTS, LOCK, SCRATCH = "contents.json", ".lock", ".scratch"
+CONTENTS, SKIPPED, LOCK, SCRATCH = "contents.json", "skipped.txt", ".lock", ".scratch"
 
 _Settings = TypeVar("_Settings", bound=RecipeSettings)
+_Schema = TypeVar("_Schema")
+
+
+class _Header(pydantic.BaseModel):
+    format: int
+    recipe: str
+    settings: dict[str, Any]
+
+
+class NamedTraining(pydantic.BaseModel):
+    name: str
+    """Its folder in the run, such as "bpca/seed0"."""
+
+
+_Training = TypeVar("_Training", bound=NamedTraining)
 
 
 @dataclass(frozen=True)
 class SavedRun(Generic[_Settings]):
     folder: Path
     settings: _Settings
-    results: dict[str, Any]
-    """As in results.json, where None stands for a number that was not finite."""
 
-    def weights(self, training: str) -> dict[str, Tensor]:
-        return load_tensors(self.folder / training / MODEL)
+    def results(self, schema: type[_Schema]) -> _Schema:
+        """The part of results.json that `schema` describes. A number that is not finite is None."""
+        return read_json(self.folder / RESULTS, schema)
 
-    def trainings_named(self, model: str | None, arm: str) -> list[dict[str, Any]]:
-        """Of results["trainings"], those whose name or `arm` entry is `model`; all for None."""
-        trainings = self.results["trainings"]
-        check_model(model, dict.fromkeys(each[key] for key in (arm, "name") for each in trainings))
-        return [each for each in trainings if model in (None, each[arm], each["name"])]
+    def load_weights(self, network: nn.Module, training: str) -> None:
+        load_weights(network, self.folder / training / MODEL)
+
+
+def trainings_named(trainings: Sequence[_Training], model: str | None) -> list[_Training]:
+    """Those that `--model` means: one by its name "bpca/seed0", all seeds by "bpca", or all."""
+    arms = {each.name: each.name.partition("/")[0] for each in trainings}
+    check_model(model, dict.fromkeys([*arms.values(), *arms]))
+    return [each for each in trainings if model in (None, arms[each.name], each.name)]
 
 
 def check_model(model: str | None, models: Collection[str]) -> None:
@@ -59,17 +78,20 @@ def check_model(model: str | None, models: Collection[str]) -> None:
 
 
 def recipe_of(folder: Path) -> str:
-    return _header(folder)["recipe"]
+    return _header(folder).recipe
 
 
 def load_run(folder: Path, settings: type[_Settings]) -> SavedRun[_Settings]:
     """A finished run of the recipe that has these settings."""
     header = _header(folder)
-    if header["recipe"] != settings.recipe:
-        raise ValueError(f"{folder} is a {header['recipe']} run; expected {settings.recipe}")
+    if header.recipe != settings.recipe:
+        raise ValueError(f"{folder} is a {header.recipe} run; expected {settings.recipe}")
     if not (folder / RESULTS).exists():
         raise ValueError(f"the run {folder} is not finished; its training command resumes it")
-    return SavedRun(folder, settings(**header["settings"]), read_json(folder / RESULTS))
+    try:
+        return SavedRun(folder, settings.combine(**header.settings))
+    except ValueError as error:
+        raise ValueError(f"cannot read {folder / SETTINGS}: {error}") from error
 
 
 def check_free(folder: Path, settings: RecipeSettings) -> None:
@@ -82,14 +104,15 @@ def check_free(folder: Path, settings: RecipeSettings) -> None:
     header = _header(folder)
     if (folder / RESULTS).exists():
         raise FileExistsError(f"{folder} holds a finished run; choose another --out")
-    before = {"recipe": header["recipe"], **header["settings"]}
+    before = {"recipe": header.recipe, **header.settings}
     now = {"recipe": settings.recipe, **settings.model_dump(mode="json")}
-    # Where the data lie does not matter if `claim` can compare what they hold.
-    free = {*settings.machine, "data"} if (folder / CONTENTS).exists() else settings.machine
+    may_change = {*settings.machine, *settings.only_for_scores}
+    if (folder / CONTENTS).exists():  # `claim` then compares the data, wherever they now lie
+        may_change.add("data")
     changed = [
         f"{name} was {before[name]} and is now {value}"
         for name, value in now.items()
-        if name not in free and before.get(name, value) != value
+        if name not in may_change and before.get(name, value) != value
     ]
     if changed and _holds_work(folder):
         raise ValueError(
@@ -98,13 +121,14 @@ def check_free(folder: Path, settings: RecipeSettings) -> None:
         )
 
 
-def claim(folder: Path, settings: RecipeSettings, splits: Any, contents: Contents) -> None:
+def claim(folder: Path, settings: RecipeSettings, splits: object, contents: Contents) -> None:
     """Start or resume a run in a folder whose lock is held."""
     check_free(folder, settings)
     if (folder / SETTINGS).exists():
         shutil.rmtree(folder / SCRATCH, ignore_errors=True)
-        for draft in list(folder.rglob(".draft-*/")):
+        for draft in list(folder.rglob(".draft-*/")):  # the run's lock shows that they are stale
             shutil.rmtree(draft)
+            draft.with_name(f"{draft.name}.lock").unlink(missing_ok=True)
     if not _holds_work(folder):
         header = {"format": FORMAT, "hpkern": hpkern.__version__, "recipe": settings.recipe}
         write_json(folder / SETTINGS, {**header, "settings": settings.model_dump(mode="json")})
@@ -117,10 +141,12 @@ def claim(folder: Path, settings: RecipeSettings, splits: Any, contents: Content
     write_json(folder / CONTENTS, {name: each.digest for name, each in contents.items()})
 
 
-def _change_of_data(folder: Path, splits: Any, contents: Contents) -> str | None:
-    if (folder / CONTENTS).exists() and (found := changes(read_json(folder / CONTENTS), contents)):
-        return first_few(found)
-    if read_json(folder / SPLITS) != json.loads(_to_json(splits)):
+def _change_of_data(folder: Path, splits: object, contents: Contents) -> str | None:
+    if (folder / CONTENTS).exists():
+        digests = read_json(folder / CONTENTS, dict[str, str])
+        if found := changes(digests, contents):
+            return first_few(found)
+    if read_json(folder / SPLITS, object) != json.loads(_to_json(splits)):
         return f"they no longer match its {SPLITS}"
     return None
 
@@ -130,57 +156,44 @@ def _names_in(folder: Path) -> set[str]:
 
 
 def _holds_work(folder: Path) -> bool:
-    """False for a run that failed at once, as on too large a batch, and so may start afresh."""
-    return bool(_names_in(folder) - {SETTINGS, SPLITS, CONTENTS})
+    """A run that failed at once, say on too large a batch, holds none and may start afresh."""
+    return bool(_names_in(folder) - {SETTINGS, SPLITS, CONTENTS, SKIPPED})
 
 
-def _header(folder: Path) -> dict[str, Any]:
-    header = read_json(folder / SETTINGS) if (folder / SETTINGS).is_file() else None
-    if not isinstance(header, dict) or not {"format", "recipe", "settings"} <= header.keys():
+def _header(folder: Path) -> _Header:
+    if not (folder / SETTINGS).is_file():
         raise ValueError(f"{folder} is not a run folder: it has no {SETTINGS} from `hpkern train`")
-    if header["format"] != FORMAT:
+    header = read_json(folder / SETTINGS, _Header)
+    if header.format != FORMAT:
         raise ValueError(
-            f"{folder} has format {header['format']}, and this hpkern reads {FORMAT}; upgrade it"
+            f"{folder} has format {header.format}, and this hpkern reads {FORMAT}; upgrade it"
         )
     return header
 
 
-def _to_json(data: Any, inf_nan_mode: Any = "null") -> bytes:
+def _to_json(data: object, inf_nan_mode: Literal["null", "constants"] = "null") -> bytes:
     return pydantic_core.to_json(
         data, indent=1, inf_nan_mode=inf_nan_mode, fallback=lambda array: array.tolist()
     )
 
 
-def as_plain_data(data: Any) -> Any:
+def as_plain_data(data: dict[str, Any]) -> dict[str, Any]:
     """Lists, dicts, text and numbers as JSON holds them, but keeping NaN and infinity."""
     return json.loads(_to_json(data, "constants"))
 
 
-def write_json(path: Path, data: Any) -> None:
+def write_json(path: Path, data: object) -> None:
     _files.replace_file(path, lambda draft: draft.write_bytes(_to_json(data)))
 
 
-def read_json(path: Path) -> Any:
+def write_tensors(path: Path, data: object) -> None:
+    _files.replace_file(path, lambda draft: save_tensors(data, draft))
+
+
+def read_json(path: Path, schema: type[_Schema]) -> _Schema:
     try:
-        return json.loads(path.read_bytes())
-    except ValueError as error:
-        raise ValueError(f"cannot read {path}: {error}") from error
-
-
-def copy_of_weights(network: nn.Module) -> dict[str, Tensor]:
-    weights = network.state_dict()
-    for name, value in weights.items():
-        if isinstance(value, Tensor):
-            weights[name] = value.to("cpu", copy=True)
-    return weights
-
-
-def save_tensors(path: Path, data: Any) -> None:
-    _files.replace_file(path, lambda draft: torch.save(data, draft))
-
-
-def load_tensors(path: Path) -> Any:
-    try:
-        return torch.load(path, "cpu", weights_only=True)
-    except (RuntimeError, EOFError, pickle.UnpicklingError) as error:
-        raise ValueError(f"cannot read {path}: {error}") from error
+        return pydantic.TypeAdapter(schema).validate_json(path.read_bytes())
+    except pydantic.ValidationError as error:
+        first = error.errors()[0]
+        cause = ": ".join([*map(str, first["loc"]), first["msg"]])
+        raise ValueError(f"cannot read {path}: it is damaged ({cause})") from error

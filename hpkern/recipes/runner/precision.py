@@ -1,28 +1,30 @@
-"""Mixed precision for Lightning's Trainer."""
+"""Mixed precision."""
 
 import contextlib
-from collections.abc import Generator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-from lightning.pytorch.plugins import MixedPrecision, Precision
 from torch.overrides import TorchFunctionMode
 
 _CONVOLUTIONS = {torch.conv2d, torch.conv3d, torch.conv_transpose2d, torch.conv_transpose3d}
 
 
-def precision_plugin(precision: str, device: torch.device) -> Precision:
-    if precision == "fp32":
-        return Precision()
-    plugin = _CpuMixedPrecision if device.type == "cpu" else MixedPrecision
-    return plugin("16-mixed" if precision == "fp16" else "bf16-mixed", device.type)
+def has_bfloat16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return bool(torch.cpu._is_avx512_bf16_supported())
 
 
-class _CpuMixedPrecision(MixedPrecision):
-    @contextlib.contextmanager
-    def forward_context(self) -> Generator[None, None, None]:
-        with super().forward_context(), _SmallMapsInFloat32():
-            yield
+@contextlib.contextmanager
+def autocast(precision: str, device: torch.device) -> Iterator[None]:
+    """Compute in "fp32", "bf16" or "fp16"."""
+    dtype = torch.float16 if precision == "fp16" else torch.bfloat16
+    mixed = precision != "fp32"
+    needs_workaround = mixed and device.type == "cpu" and torch.is_grad_enabled()
+    workaround = _SmallMapsInFloat32() if needs_workaround else contextlib.nullcontext()
+    with torch.autocast(device.type, dtype, enabled=mixed), workaround:
+        yield
 
 
 class _SmallMapsInFloat32(TorchFunctionMode):

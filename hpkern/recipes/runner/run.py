@@ -2,10 +2,10 @@
 
 import contextlib
 import dataclasses
-import gc
 import math
 import shutil
-from collections.abc import Callable, Iterable, Iterator
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,11 +14,15 @@ from torch import nn
 
 from hpkern import _files
 from hpkern.data.contents import Contents
+from hpkern.data.folders import first_few
+from hpkern.data.tensor_files import load_tensors, load_weights
 from hpkern.recipes.reporting import page, trainings
-from hpkern.recipes.runner import folder, training
-from hpkern.recipes.runner.batches import Collate, Plan
+from hpkern.recipes.runner import folder
+from hpkern.recipes.runner.batches import Items, Plan
+from hpkern.recipes.runner.history import TrainingRecord
 from hpkern.recipes.runner.machine import Machine
 from hpkern.recipes.runner.task import Task
+from hpkern.recipes.runner.training import Training
 from hpkern.recipes.settings import RecipeSettings
 
 _Result = TypeVar("_Result")
@@ -27,9 +31,19 @@ Sections = Callable[[dict[str, Any], Path], list[page.Section]]
 
 @contextlib.contextmanager
 def open_run(
-    settings: RecipeSettings, out: Path, splits: Any, contents: Contents | None = None
+    settings: RecipeSettings,
+    out: Path,
+    splits: object,
+    contents: Contents | None = None,
+    skipped: Sequence[Path] = (),
 ) -> Iterator["Run"]:
-    """Start a run in `out`, or resume the unfinished one there if settings and data match."""
+    """Start a run in `out`, or resume the unfinished one there if settings and data match.
+
+    Args:
+        splits: JSON data that says which cases are in which part.
+        contents: A digest of each data file.
+        skipped: The files in the data's folder that the run does not use.
+    """
     machine = Machine(settings)
     lock = filelock.FileLock(out / folder.LOCK, blocking=False)
 
@@ -41,9 +55,10 @@ def open_run(
         except filelock.Timeout:
             raise BlockingIOError(f"another command is working in {out}") from None
         folder.claim(out, settings, splits, contents or {})
+        _list_skipped(out, skipped)
 
     try:
-        machine.by_writer(claim)
+        machine.rank_zero(claim)
         yield Run(settings, out, machine)
     finally:
         if lock.is_locked:
@@ -58,43 +73,42 @@ class Run:
         self.settings, self.folder, self.machine = settings, out, machine
         self.device = machine.device
         self.scratch = out / folder.SCRATCH
-        """For caches. It is removed when the command ends."""
-        self._trainings: dict[str, dict[str, Any]] = {}
+        """A folder for caches, which is removed when the command ends."""
+        self._records: dict[str, TrainingRecord] = {}
 
-    def fit(self, name: str, task: Task, plan: Plan) -> dict[str, Any]:
-        """Give `task.network` its trained weights, and return the training's record.
-
-        The record has steps, best_step, best_error, history, validation, seconds_per_step (the
-        median, with loading) and loading_share. Raises FloatingPointError if it diverges.
-        """
-        place = self.folder / name
-        if not self.machine.by_writer((place / folder.METRICS).exists):
-            if self._trainings:
-                gc.collect()  # Lightning's reference cycles hold the earlier networks
+    def fit(self, name: str, task: Task, plan: Plan) -> TrainingRecord:
+        """Give `task.network` its trained weights. Raises FloatingPointError if it diverges."""
+        directory = self.folder / name
+        if self.machine.rank_zero((directory / folder.METRICS).exists):
+            load_weights(task.network, directory / folder.MODEL)
+        else:
             steps = min(plan.steps, self.settings.max_steps or plan.steps)
             plan = dataclasses.replace(plan, steps=steps)
-            training.train(name, task, plan, self.machine, place, self.settings.checkpoint_seconds)
-        else:
-            task.network.load_state_dict(folder.load_tensors(place / folder.MODEL))
-        return self.recall(name)
+            training = Training(name, task, plan, self.machine, directory)
+            training.run(self.settings.checkpoint_seconds)
+        return self.load_record(name)
 
-    def recall(self, name: str) -> dict[str, Any]:
+    def load_record(self, name: str) -> TrainingRecord:
         """The record of a finished training, which the report then shows. Loads no weights."""
-        self._trainings[name] = self.machine.by_writer(lambda: _close(self.folder / name))
-        return self._trainings[name]
+
+        def load() -> TrainingRecord:
+            (self.folder / name / folder.CHECKPOINT).unlink(missing_ok=True)  # no longer needed
+            return folder.read_json(self.folder / name / folder.METRICS, TrainingRecord)
+
+        self._records[name] = self.machine.rank_zero(load)
+        return self._records[name]
 
     def discard(self, name: str) -> None:
         """Delete a training that lost a comparison, and leave it out of the report."""
-        self._trainings.pop(name, None)
-        self.machine.by_writer(lambda: shutil.rmtree(self.folder / name, ignore_errors=True))
+        self._records.pop(name, None)
+        self.machine.rank_zero(lambda: shutil.rmtree(self.folder / name, ignore_errors=True))
 
     def evaluate(
         self,
         module: nn.Module,
-        dataset: Any,
+        dataset: Items,
         score: Callable[[Any], Iterable[_Result]],
         batch_size: int = 1,
-        collate: Collate | None = None,
     ) -> list[_Result]:
         """The items that `score` returns for each batch: every case once, in order, on the CPU.
 
@@ -104,20 +118,23 @@ class Run:
         with self.machine.progress(transient=True) as progress:
             bar = progress.add_task("evaluating", total=total)
             return self.machine.evaluate(
-                module, dataset, score, batch_size, collate, lambda: progress.advance(bar)
+                module, dataset, score, batch_size, lambda: progress.advance(bar)
             )
 
-    def once(self, name: str, compute: Callable[[], _Result]) -> _Result:
+    def cached(self, name: str, compute: Callable[[], _Result]) -> _Result:
         """Compute tensors and plain data, or load what an earlier attempt stored as NAME.pt."""
         path = self.folder / f"{name}.pt"
-        if not self.machine.by_writer(path.exists):
+        if not self.machine.rank_zero(path.exists):
             result = compute()
-            self.machine.by_writer(lambda: folder.save_tensors(path, result))
-        return folder.load_tensors(path)
+            self.machine.rank_zero(lambda: folder.write_tensors(path, result))
+        return load_tensors(path)
 
-    def write(self, name: str, save: Callable[[Path], object]) -> None:
+    def write(self, name: str, save: _files.Save) -> None:
         """Let `save` write a file of the run, which appears whole or not at all."""
-        self.machine.by_writer(lambda: _files.replace_file(self.folder / name, save))
+        self.machine.rank_zero(lambda: _files.replace_file(self.folder / name, save))
+
+    def write_tensors(self, name: str, data: object) -> None:
+        self.machine.rank_zero(lambda: folder.write_tensors(self.folder / name, data))
 
     def finish(self, results: dict[str, Any], sections: Sections) -> dict[str, Any]:
         """Write the report and the results, and print the report's first section."""
@@ -127,7 +144,7 @@ class Run:
         def write_both() -> None:
             with page.plain_text():
                 own = sections(results, self.folder)
-                common = trainings.sections(self._trainings, settings)
+                common = trainings.sections(self._records, settings)
                 html = page.render(f"hpkern train {self.settings.recipe}", [*own, *common])
             _files.replace_file(
                 self.folder / folder.REPORT, lambda draft: draft.write_text(html, "utf-8")
@@ -136,10 +153,15 @@ class Run:
             page.show(own[0])
             print(f"Report: {self.folder / folder.REPORT}")
 
-        self.machine.by_writer(write_both)
+        self.machine.rank_zero(write_both)
         return results
 
 
-def _close(place: Path) -> dict[str, Any]:
-    (place / folder.CHECKPOINT).unlink(missing_ok=True)
-    return folder.read_json(place / folder.METRICS)
+def _list_skipped(out: Path, skipped: Sequence[Path]) -> None:
+    """The terminal gets the first few, and the run's folder all of them."""
+    listing, run = out / folder.SKIPPED, out.resolve()  # the run may lie in the data's folder
+    if skipped := [path for path in skipped if not path.is_relative_to(run)]:
+        lines = b"".join(bytes(path) + b"\n" for path in skipped)
+        _files.replace_file(listing, lambda draft: draft.write_bytes(lines))
+        names = first_few([path.name for path in skipped])
+        print(f"Skipped, as they belong to no case: {names}. See {listing}", file=sys.stderr)

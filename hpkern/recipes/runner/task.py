@@ -3,40 +3,46 @@
 from collections import defaultdict
 from typing import Any
 
-import lightning
 import torch
 from torch import Tensor, nn
-from torch.optim.lr_scheduler import LambdaLR
 
 
-class Task(lightning.LightningModule):
-    """Subclasses give `training_step`, which returns the loss, and `optimizer`."""
+class Task(nn.Module):
+    """A network with its loss and its optimiser. A batch is whatever the plan's data set gives."""
 
+    step: int
+    """How many optimiser steps are done. The runner keeps it up to date."""
     steps: int
-    """The length of the training, set by the runner."""
+    """The length of the training. The runner sets it."""
 
     def __init__(self, network: nn.Module) -> None:
         super().__init__()
         self.network = network
-        self.recorded: dict[str, list[Tensor]] = defaultdict(list)
+        self.logged: dict[str, list[Tensor]] = defaultdict(list)
+
+    def training_step(self, batch: Any) -> Tensor:
+        """The loss of a batch."""
+        raise NotImplementedError
+
+    def validation_step(self, batch: Any) -> list[dict[str, float]]:
+        """Scores for each case of a batch. The lowest mean "error" picks the checkpoint."""
+        raise NotImplementedError
 
     def optimizer(self) -> torch.optim.Optimizer:
         raise NotImplementedError
 
-    def rate_factor(self, step: int) -> float:
+    def lr_factor(self, step: int) -> float:
         """What multiplies the learning rate at a step, counted from 0."""
         return 1.0
 
-    def validation_cases(self, batch: Any) -> list[dict[str, float]]:
-        """Scores for each case of a batch. The lowest mean "error" picks the checkpoint."""
-        raise NotImplementedError
+    def after_step(self) -> None:
+        """Called after each optimiser step. What it changes is part of that step's checkpoint."""
 
-    def record(self, **terms: Tensor) -> None:
+    def log(self, **terms: Tensor) -> None:
         """Add this step's values to the training curves."""
         for name, value in terms.items():
-            self.recorded[name].append(value.detach())
+            self.logged[name].append(value.detach())
 
-    def configure_optimizers(self) -> Any:
-        optimizer = self.optimizer()
-        schedule = LambdaLR(optimizer, lambda step: self.rate_factor(step))
-        return [optimizer], [{"scheduler": schedule, "interval": "step"}]
+    def forward(self, batch: Any) -> Tensor:
+        """DistributedDataParallel only follows what happens inside `forward`."""
+        return self.training_step(batch)

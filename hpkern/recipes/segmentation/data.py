@@ -18,9 +18,9 @@ from hpkern.recipes.segmentation.network import MIN_PATCH, PATCH_STEP
 from hpkern.recipes.segmentation.segmenter import Segmenter
 from hpkern.recipes.segmentation.settings import Settings
 
-# Coronal, since left and right mirror each other.
+# The slabs are coronal, because a left and a right one would mirror each other.
 _MNI152_SLABS = {"train": [(24, 72), (136, 210)], "validation": [(72, 104)], "test": [(104, 136)]}
-_CENTRES_A_CLASS = 2000
+_CENTRES_PER_CLASS = 2000
 
 
 class Slab(NamedTuple):
@@ -42,9 +42,10 @@ Case = FileCase | Slab
 class Data:
     parts: Mapping[str, Sequence[Case]]
     label_names: list[str]
-    """Without the background's."""
+    """The name of each class but the background."""
     segmenter: Segmenter
     contents: Contents
+    skipped: Sequence[Path] = ()
     note: str = ""
 
 
@@ -57,7 +58,7 @@ def load(settings: Settings) -> Data:
     survey = check_volumes(found, need_labels=True)
     parts = split_volumes(found, settings.seed, *shares)
     names = [found.label_names.get(each, f"label {each}") for each in survey.label_ids]
-    return Data(parts, names, _segmenter(settings, survey), survey.contents)
+    return Data(parts, names, _segmenter(settings, survey), survey.contents, found.skipped)
 
 
 def _segmenter(settings: Settings, survey: Survey) -> Segmenter:
@@ -89,7 +90,7 @@ def _mni152(settings: Settings) -> Data:
         "Without --data, the cases are slabs of one average brain, labelled by its own tissue "
         f"maps. This shows that the recipe works, and cannot rank the pools. {mni152.CREDIT}."
     )
-    return Data(slabs, list(mni152.CLASSES[1:]), segmenter, {}, note)
+    return Data(slabs, list(mni152.CLASSES[1:]), segmenter, {}, note=note)
 
 
 class Patches:
@@ -107,7 +108,7 @@ class Patches:
     def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
         image, classes, centres = self.prepared[index]
         patch = torch.tensor(self.segmenter.patch)
-        room = torch.tensor(image.shape) - patch
+        room = torch.tensor(image.shape) - patch  # the largest corner that keeps the patch inside
         low, high = torch.zeros_like(room), room
         if centres and _chance(0.5):
             centre = _pick(_pick(centres))
@@ -135,7 +136,7 @@ class Patches:
         classes = torch.searchsorted(known, ids, out_int32=True).byte()
         voxels = ((classes == each).nonzero() for each in range(1, len(known)))
         centres = [
-            each[:: len(each) // _CENTRES_A_CLASS + 1].clone() for each in voxels if len(each)
+            each[:: len(each) // _CENTRES_PER_CLASS + 1].clone() for each in voxels if len(each)
         ]
         return prepared.values.contiguous(), classes, centres
 

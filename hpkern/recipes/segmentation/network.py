@@ -10,12 +10,12 @@ from torch import Tensor, nn
 
 from hpkern.nn.swap import swap_pooling
 
-PATCH_STEP, MIN_PATCH = 16, 32  # four poolings, which leave a norm more than one voxel
-_WINDOW_VOXELS_AT_ONCE = 2**18
+PATCH_STEP, MIN_PATCH = 16, 32  # after four poolings, a norm still needs more than one voxel
+_BATCH_VOXELS = 2**18
 
 
 def unet(classes: int, width: int, norm: str, pool: str) -> nn.Module:
-    """`pool` is max, avg, bpca or bpca-running. One seed gives all four the same first weights."""
+    """`pool` is max, avg, bpca or bpca-running. A seed gives all four the same initial weights."""
     features = [width * factor for factor in (1, 1, 2, 4, 8, 1)]
     options = {"num_groups": math.gcd(width, 4)} if norm == "group" else {"affine": True}
     network = BasicUNet(3, 1, classes, features, norm=(norm, options))
@@ -33,7 +33,7 @@ def class_scores(network: nn.Module, image: Tensor, patch: Sequence[int]) -> Ten
     logits = sliding_window_inference(
         image[None, None],
         patch,
-        sw_batch_size=max(1, _WINDOW_VOXELS_AT_ONCE // math.prod(patch)),
+        sw_batch_size=max(1, _BATCH_VOXELS // math.prod(patch)),
         predictor=lambda windows: network(windows).float(),
         mode="gaussian",
         sw_device=next(network.parameters()).device,

@@ -49,7 +49,7 @@ def _summary(results: dict[str, Any]) -> Section:
         f"{'×'.join(map(str, segmenter['patch']))} voxels of "
         f"{'×'.join(f'{each:.3g}' for each in segmenter['spacing'])} mm."
     )
-    table = Table(("Pool", *estimates.values(), "HD95, mm", "ms a step"), rows, caption)
+    table = Table(("Pool", *estimates.values(), "HD95, mm", "ms per step"), rows, caption)
     return Section("Summary", [*filter(None, [results["note"]]), data, table])
 
 
@@ -93,4 +93,4 @@ def pictures(results: dict[str, Any], folder: Path) -> Figure:
 
 def _coloured(labels: np.ndarray, label_ids: list[int]) -> np.ndarray:
     classes = np.searchsorted(label_ids, labels)
-    return matplotlib.colormaps["tab10"]((classes - 1) % 10, alpha=0.65 * (classes > 0))
+    return matplotlib.colormaps["tab10"]((classes - 1) % 10, alpha=np.where(classes > 0, 0.65, 0))

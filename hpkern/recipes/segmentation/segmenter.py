@@ -20,7 +20,7 @@ class Segmenter:
     spacing: tuple[float, ...]
     patch: tuple[int, ...]
     label_ids: tuple[int, ...]
-    """Of each class, starting with the background's 0."""
+    """The label id of each class, starting with the background's 0."""
 
     def working_grid(self, grid: Grid) -> Grid:
         """Canonical axes at the training spacing, padded to hold a patch."""

@@ -4,6 +4,7 @@ from pydantic import Field, PositiveFloat, PositiveInt
 
 from hpkern.recipes.settings import Distinct, Presets, RecipeSettings
 
+Pool = Literal["max", "avg", "bpca", "bpca-running"]
 Share = Annotated[float, Field(gt=0, lt=1)]
 
 
@@ -27,31 +28,34 @@ class Settings(RecipeSettings):
         }
     }
 
-    pool: Distinct[Literal["max", "avg", "bpca", "bpca-running"]] = ("bpca",)
-    """Several make a comparison, with the first as its baseline."""
+    pool: Distinct[Pool] = ("bpca",)
+    """The kind of pooling. Give several to compare them, with the first as the baseline."""
     repeats: PositiveInt = 1
-    """Trainings of each pool, from successive seeds, on the same split."""
+    """How many times to train each kind of pooling, with successive seeds on the same split."""
     steps: PositiveInt = 2000
-    """Of each training."""
+    """Optimiser steps for each training."""
     validations: PositiveInt = 5
-    """In each training, evenly spaced; the best one picks the checkpoint."""
+    """How many times each training is validated, at even intervals. The best result picks the
+    checkpoint."""
     batch_size: PositiveInt = 2
-    """Patches in a step."""
+    """Patches in each step, in total over all processes."""
     learning_rate: PositiveFloat = 5e-3
-    """Adam's peak rate, after a short warm-up and before a cosine decay."""
+    """Adam's peak learning rate, which follows a short warm-up and decays along a cosine."""
     patch: Annotated[int, Field(ge=32, le=512, multiple_of=16)] = 96
-    """The longest side of a patch, a multiple of 16. Small volumes get smaller patches."""
+    """The longest side of a patch in voxels, a multiple of 16. Small volumes get smaller
+    patches."""
     spacing: Annotated[float, Field(ge=1e-4, le=100)] | None = None
-    """The voxel size that the network sees, in mm. By default each axis's median."""
+    """The voxel size that the network sees, in mm. By default it is the median along each axis."""
     width: Annotated[int, Field(ge=1, le=256)] = 16
-    """Channels at full resolution."""
+    """The number of channels at full resolution."""
     norm: Literal["group", "instance", "batch"] = "group"
-    """The U-Net's normalisation layers."""
+    """The kind of the U-Net's normalisation layers."""
     augment: bool = True
     """Vary each patch's brightness and gamma."""
     mirror: bool = False
-    """Flip half of the patches from left to right. Wrong if the labels tell the sides apart."""
+    """Flip half of the patches from left to right. Do not use it if left and right have different
+    labels."""
     validation_share: Share = 0.1
-    """Of the subjects."""
+    """The share of the subjects that is held out for validation."""
     test_share: Share = 0.2
-    """Of the subjects."""
+    """The share of the subjects that is held out for the test."""

@@ -35,5 +35,5 @@ def _stack(trainings: list[dict[str, Any]], pool: str, key: str) -> Tensor:
 
 
 def _median(values: Tensor) -> float:
-    """Of an even count, torch's is the lower of the middle two."""
+    """The usual median. Of an even count, torch's own takes the lower of the middle two."""
     return (values.nanmedian() - (-values).nanmedian()).item() / 2

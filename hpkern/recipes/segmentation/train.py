@@ -22,7 +22,7 @@ from hpkern.recipes.segmentation.settings import Settings
 from hpkern.recipes.segmentation.summary import compare_pools
 
 _PICTURED_CASES = 4
-_WARM_UP = 0.05  # of the steps
+_WARM_UP_SHARE = 0.05
 
 
 class Segmentation(Task):
@@ -39,16 +39,16 @@ class Segmentation(Task):
     def optimizer(self) -> torch.optim.Optimizer:
         return torch.optim.Adam(self.parameters(), self.settings.learning_rate, fused=True)
 
-    def rate_factor(self, step: int) -> float:
-        warm_up = min(1, (step + 1) / (_WARM_UP * self.steps))
+    def lr_factor(self, step: int) -> float:
+        warm_up = min(1, (step + 1) / (_WARM_UP_SHARE * self.steps))
         return warm_up * (1 + math.cos(math.pi * step / self.steps)) / 2
 
-    def validation_cases(self, batch: Tensor) -> list[dict[str, float]]:
+    def validation_step(self, batch: Tensor) -> list[dict[str, float]]:
         _, truth, found = self._segment(self.data.parts["validation"][int(batch)])
         dice = torch.tensor(overlap.dice(found.values, truth.values, self.label_ids))
-        return [{"error": 1 - dice.nanmean().nan_to_num(1).item()}]  # NaN: rightly left empty
+        return [{"error": 1 - dice.nanmean().nan_to_num(1).item()}]  # NaN if both are empty
 
-    def test_cases(self, batch: Tensor) -> list[dict[str, Any]]:
+    def test_step(self, batch: Tensor) -> list[dict[str, Any]]:
         image, truth, found = self._segment(self.data.parts["test"][int(batch)])
         maps = found.values, truth.values, self.label_ids
         scores = {"dice": overlap.dice(*maps), "hd95": overlap.hd95(*maps, truth.grid.spacing)}
@@ -68,7 +68,8 @@ def train(settings: Settings, out: Path) -> dict[str, Any]:
         for part, members in data.parts.items()
     }
     segmenter = dataclasses.asdict(data.segmenter)
-    with open_run(settings, out, {**splits, "segmenter": segmenter}, data.contents) as run:
+    described = {**splits, "segmenter": segmenter}
+    with open_run(settings, out, described, data.contents, data.skipped) as run:
         patches = cases.Patches(data.parts["train"], data.segmenter, settings, run.scratch)
         seeds = range(settings.seed, settings.seed + settings.repeats)
         arm = functools.partial(_train_and_test, run, settings, data, patches)
@@ -102,8 +103,9 @@ def _train_and_test(
         validation_batch_size=1,
     )
     record = run.fit(name, task, plan)
+    assert record["best_error"] is not None
     indices = range(len(data.parts["test"]))
-    tested = run.once(f"{name}/test", lambda: run.evaluate(task, indices, task.test_cases))
+    tested = run.cached(f"{name}/test", lambda: run.evaluate(task, indices, task.test_step))
     return {
         "name": name,
         "pool": pool,
@@ -115,7 +117,7 @@ def _train_and_test(
 
 
 def _slices(image: Volume, truth: Volume, found: Volume) -> dict[str, Any]:
-    """Across the volume's thinnest side, where there is most to find, upright."""
+    """The slice to picture: the one with most labels along the shortest axis, turned upright."""
     grid = image.grid.canonical()
     volumes = {"image": normalize(image), "truth": truth, "found": found}
     values = {name: resample(volume, grid).values for name, volume in volumes.items()}

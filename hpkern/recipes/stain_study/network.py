@@ -1,5 +1,7 @@
 """The small patch classifier, following Tellez et al. 2019."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -49,7 +51,7 @@ class PatchClassifier(nn.Module):
 
 def timm_classifier(name: str, classes: int, size: int, pretrained: bool) -> nn.Module:
     """Any timm model under a new linear head. One with a fixed input size gets resized patches."""
-    backbone = create_backbone(name, pretrained)
+    backbone: Any = create_backbone(name, pretrained)
     network = nn.Sequential()
     if backbone.pretrained_cfg.get("fixed_input_size"):
         network.append(nn.Upsample(backbone.pretrained_cfg["input_size"][1:], mode="bilinear"))

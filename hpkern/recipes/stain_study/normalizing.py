@@ -1,6 +1,5 @@
 """Fitting the study's normalisers on the training sites, and applying them once to every image."""
 
-import functools
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -34,12 +33,12 @@ class Restoring(Task):
     def optimizer(self) -> torch.optim.Optimizer:
         return restoration.optimizer(self.network)
 
-    def rate_factor(self, step: int) -> float:
+    def lr_factor(self, step: int) -> float:
         return restoration.rate_factor(step, self.steps)
 
 
 class Normalizers:
-    """Making it fits all but the network, so that a bad template is refused before a run begins."""
+    """The constructor fits all but the network, so a bad template is refused before any run."""
 
     def __init__(self, settings: Settings, sites: Sites) -> None:
         self.settings, self.sites = settings, sites
@@ -70,9 +69,7 @@ class Normalizers:
             self.fitted["network"] = stain.Network(steps=training["steps"]).adopt(unet.cpu())
             self.fit_seconds["network"] = training["steps"] * training["seconds_per_step"]
         for name, normalizer in self.fitted.items():
-            run.write(
-                f"normalizers/{name}.pt", functools.partial(torch.save, normalizer.state_dict())
-            )
+            run.write_tensors(f"normalizers/{name}.pt", normalizer.state_dict())
 
     def apply(self, name: str, device: torch.device) -> tuple[ImageStore, dict[str, Any]]:
         """The normalised images, with their colours and what they cost."""

@@ -100,8 +100,8 @@ def _effects(effects: Sequence[Data]) -> Table:
             else f"mean of the next {len(each['pairs'])}",
             each["baseline"],
             f"{each['over_repeats']['value']:+.3f}",
-            _reach(each["over_repeats"]),
-            _reach(each["over_sites"]),
+            _bounds(each["over_repeats"]),
+            _bounds(each["over_sites"]),
             each["verdict"],
         )
         for each in effects
@@ -110,7 +110,7 @@ def _effects(effects: Sequence[Data]) -> Table:
     return Table(header, rows, _EFFECTS)
 
 
-def _reach(estimate: Data) -> str | None:
+def _bounds(estimate: Data) -> str | None:
     low, high = np.array([estimate["low"], estimate["high"]], float)
     return None if np.isnan(low) else f"{low:+.3f} to {high:+.3f}"
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from pydantic import BaseModel
 
 from hpkern.metrics.classification import score
 from hpkern.metrics.intervals import t_interval
@@ -51,8 +52,9 @@ def augmentation_effects(aucs: Aucs) -> list[dict[str, Any]]:
         ]
         jittered = [pair for pair in own if pair not in plain]
         if plain:
-            groups = [jittered] * (len(jittered) > 1) + [[pair] for pair in jittered]
-            effects += [_effect(aucs, pairs, plain[-1]) for pairs in groups]
+            if len(jittered) > 1:
+                effects.append(_effect(aucs, jittered, plain[-1]))
+            effects += [_effect(aucs, [pair], plain[-1]) for pair in jittered]
     return effects
 
 
@@ -72,9 +74,9 @@ def _effect(aucs: Aucs, pairs: Sequence[Pair], baseline: Pair) -> dict[str, Any]
     judged = list(change.values()) if sites > 1 else [change["over_repeats"]]
     helps = all(each["low"] > 0 for each in judged)
     hurts = all(each["high"] < 0 for each in judged)
-    verdict = ("helps" if helps else "hurts" if hurts else "unclear") + " at this site" * (
-        sites == 1
-    )
+    verdict = "helps" if helps else "hurts" if hurts else "unclear"
+    if sites == 1:
+        verdict += " at this site"
     return {
         "pairs": [str(pair) for pair in pairs],
         "baseline": str(baseline),
@@ -83,15 +85,27 @@ def _effect(aucs: Aucs, pairs: Sequence[Pair], baseline: Pair) -> dict[str, Any]
     }
 
 
+class _Mean(BaseModel):
+    value: float
+
+
+class _PairResults(BaseModel):
+    over_repeats: _Mean
+
+
+class _Results(BaseModel):
+    pairs: dict[str, _PairResults]
+
+
 def read_other_tasks(settings: Settings) -> dict[Path, list[float]]:
-    """The mean AUC of each of this study's pairs in each of those."""
+    """For each study in --other-tasks, the mean AUC of each of this study's pairs."""
     tasks = {}
     for folder in settings.other_tasks or ():
-        theirs = load_run(folder, Settings).results["pairs"]
+        theirs = load_run(folder, Settings).results(_Results).pairs
         names = [str(pair) for pair in settings.chosen_pairs]
         if missing := [name for name in names if name not in theirs]:
             raise ValueError(f"the study {folder} lacks the pairs {', '.join(missing)}")
-        tasks[folder] = [theirs[name]["over_repeats"]["value"] for name in names]
+        tasks[folder] = [theirs[name].over_repeats.value for name in names]
     return tasks
 
 

@@ -6,7 +6,6 @@ from typing import Annotated, ClassVar, Literal, NamedTuple, Self, get_args
 
 from pydantic import (
     AfterValidator,
-    ConfigDict,
     Field,
     PositiveFloat,
     PositiveInt,
@@ -52,7 +51,6 @@ def _known_pair(name: str) -> str:
 class Settings(RecipeSettings):
     """Compare colour augmentation and stain normalisation on sites that training never saw."""
 
-    model_config = ConfigDict(coerce_numbers_to_str=True)  # YAML reads the site 21 as a number
     recipe: ClassVar[str] = "stain-study"
     presets: ClassVar[Presets] = {
         "quick": {
@@ -74,40 +72,45 @@ class Settings(RecipeSettings):
     }
 
     augmentations: Distinct[Augment] = ("basic", "bc", "hsv-light", "hed-light")
-    """Each is paired with each normaliser; grayscale, only with those up to bc."""
+    """The augmentation groups to compare. Each is paired with each normaliser, except that
+    grayscale skips the groups that jitter colour."""
     normalizers: Distinct[Normalization] = ("identity", "macenko")
-    """They are fitted on the training sites alone."""
+    """The normalisers to compare. They are fitted on the training sites only."""
     pairs: Distinct[Annotated[str, AfterValidator(_known_pair)]] | None = None
-    """Only these pairs, such as bc+identity,hed-light+macenko, in place of the two lists."""
+    """Train only these pairs, such as bc+identity,hed-light+macenko, in place of the two lists."""
     repeats: Annotated[int, Field(ge=1, le=100)] = 3
-    """Trainings of each pair, with different seeds."""
+    """How many times to train each pair, with different seeds."""
     sites: Literal["auto", "group", "outer-folder", "inner-folder"] = "auto"
-    """auto is a CSV's site column, a TCGA site code or a Kather slide; group makes each patient or
-    slide a site; the others read SITE/CLASS/ and CLASS/SITE/ folders."""
+    """What counts as a site. auto takes a CSV file's site column, a TCGA site code or a Kather
+    slide. group makes each patient or slide a site. outer-folder reads SITE/CLASS/ folders, and
+    inner-folder CLASS/SITE/."""
     train_sites: Distinct[str] | None = None
-    """All other sites are tested. By default, the one with the most classes, then images."""
+    """The sites to train on; all others are tested. By default it is the site with the most
+    classes, and of those the one with the most images."""
     other_tasks: Distinct[Annotated[Path, AfterValidator(Path.resolve)]] | None = None
-    """Finished studies of the same pairs on other data, for a ranking over all the tasks."""
+    """Finished studies of the same pairs on other data. The report then ranks the pairs over all of
+    them."""
     model: str | None = None
-    """A timm model, in place of the paper's classifier."""
+    """The name of a timm model to use in place of the paper's classifier."""
     pretrained: bool = False
     """Start the timm model from its published weights, which are downloaded."""
     width: Annotated[int, Field(ge=1, le=256)] = 32
-    """The channels of the first convolution of the paper's classifier."""
+    """The number of channels in the first convolution of the paper's classifier."""
     patch_size: Annotated[int, Field(ge=16, le=1024)] = 128
-    """The side of a patch. Patches are cut from the images, which are not resized."""
+    """The side of a patch, in pixels. Patches are cut from the images, which are not resized."""
     steps: PositiveInt = 2000
-    """Batches in each training of the classifier."""
+    """Optimiser steps for each training of the classifier."""
     batch_size: Annotated[int, Field(ge=2, le=4096)] = 64
-    """Patches in a batch, drawn so that all classes are equally likely."""
+    """Patches in each step, drawn so that all classes are equally likely."""
     learning_rate: PositiveFloat | None = None
-    """The first rate, which falls to a thousandth. By default 0.01, or 0.001 for a timm model."""
+    """The initial learning rate, which decays to a thousandth. By default it is 0.01, or 0.001 for
+    a timm model."""
     test_patches: Annotated[int, Field(ge=2, le=100_000)] = 256
-    """The most patches of one test image."""
+    """The largest number of patches that is cut from one test image."""
     network_width: Annotated[int, Field(ge=1, le=128)] = 8
-    """The channels of the first level of the network normaliser."""
+    """The number of channels at the first level of the network normaliser."""
     network_steps: PositiveInt = 1000
-    """Batches in the training of the network normaliser."""
+    """Optimiser steps for training the network normaliser."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:

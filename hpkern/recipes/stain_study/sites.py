@@ -20,7 +20,8 @@ from hpkern.recipes.stain_study import patches
 from hpkern.recipes.stain_study.settings import Settings
 
 MASK_CLASSES = ["outside the mask", "inside the mask"]
-_TRAINING_PATCHES, _ALL_TRAINING_PATCHES = 4096, 1 << 20  # of an image with a mask, and of them all
+_TRAINING_PATCHES = 4096  # at most, from one image with a mask
+_ALL_TRAINING_PATCHES = 1 << 20
 _MAX_COPIES = 2  # one normaliser's images are still held while the next one's are made
 _HOW_TO_GIVE_SITES = (
     "The study trains on some sites and tests on the others. Give a CSV file with the columns "

@@ -22,7 +22,7 @@ from hpkern.recipes.stain_study.ranking import global_ranks
 from hpkern.recipes.stain_study.settings import Pair, Settings
 from hpkern.recipes.stain_study.sites import Sites
 
-_LAST_RATE = 1e-3  # of the first
+_FINAL_LR_FACTOR = 1e-3
 _MAX_EXAMPLES, _EXAMPLE_SIZE = 10, 96
 
 
@@ -40,8 +40,8 @@ class PatchTask(ClassificationTask):
     def optimizer(self) -> torch.optim.Optimizer:
         return torch.optim.Adam(self.network.parameters(), self.rate, fused=True)
 
-    def rate_factor(self, step: int) -> float:
-        return _LAST_RATE ** (step / max(self.steps - 1, 1))
+    def lr_factor(self, step: int) -> float:
+        return _FINAL_LR_FACTOR ** (step / max(self.steps - 1, 1))
 
 
 def train(settings: Settings, out: Path) -> dict[str, Any]:
@@ -49,11 +49,11 @@ def train(settings: Settings, out: Path) -> dict[str, Any]:
     sites = Sites(settings)
     PatchTask(settings, len(sites.classes))  # a bad --model leaves no folder
     normalizers = Normalizers(settings, sites)
-    with open_run(settings, out, sites.describe(), sites.contents) as run:
-        on_this_disk = run.machine.layout["devices"] * sites.normalized_bytes
-        run.machine.by_writer(lambda: Scratch.require(on_this_disk))
+    with open_run(settings, out, sites.describe(), sites.contents, sites.skipped) as run:
+        on_this_disk = run.machine.local_processes * sites.normalized_bytes
+        run.machine.rank_zero(lambda: Scratch.require(on_this_disk))
         data = sites.summary()
-        run.machine.by_writer(
+        run.machine.rank_zero(
             lambda: print(report.design(data), *sites.notes, sep="\n", file=sys.stderr)
         )
         normalizers.complete(run)
@@ -113,7 +113,7 @@ def _trial(
     except FloatingPointError:
         sites.notes.append(f"{name} diverged, and counts as chance: an AUC of 0.5 at every site.")
         return {"auc": [0.5] * len(sites.test_sites), "seconds": np.nan}
-    logits = run.once(
+    logits = run.cached(
         f"{name}/test", lambda: torch.stack(run.evaluate(task, test, task.logits, plan.batch_size))
     )
     return {

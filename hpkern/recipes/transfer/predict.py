@@ -2,8 +2,10 @@
 
 from pathlib import Path
 
+from pydantic import BaseModel
+
 from hpkern.models.backbones import Classifier, Normalize
-from hpkern.recipes.classification.predictor import Predictor
+from hpkern.recipes.classification.predictor import ClassifierResults, Predictor
 from hpkern.recipes.runner import check_model, load_run
 from hpkern.recipes.transfer.settings import Settings
 
@@ -16,16 +18,32 @@ def normalizer(settings: Settings, backbone: str) -> Normalize:
     return Normalize.of(backbone)
 
 
+class _Trial(BaseModel):
+    model: str
+    training: str
+
+
+class _Arm(BaseModel):
+    backbone: str
+    splits: list[_Trial]
+
+
+class _Results(ClassifierResults):
+    arms: dict[str, _Arm]
+    featured: str
+
+
 def load(folder: Path, model: str | None) -> Predictor:
     """`model` is BACKBONE/START/splitN; by default, the first split of the arm in the gallery."""
     run = load_run(folder, Settings)
-    arms = run.results["arms"]
-    trials = {each["model"]: (arm, each) for arm in arms.values() for each in arm["splits"]}
-    model = model or arms[run.results["featured"]]["splits"][0]["model"]
+    results = run.results(_Results)
+    trials = {each.model: (arm, each) for arm in results.arms.values() for each in arm.splits}
+    model = model or f"{results.featured}/split1"
     check_model(model, trials)
     arm, trial = trials[model]
-    classes = trial["scores"]["classes"]
-    network = Classifier(arm["backbone"], len(classes), pretrained=False)
-    network.load_state_dict(run.weights(trial["training"]))
-    normalize = normalizer(run.settings, arm["backbone"])
-    return Predictor(model, classes, run.settings.size, normalize, network)
+    network = Classifier(arm.backbone, len(results.classes), pretrained=False)
+    run.load_weights(network, trial.training)
+    normalize = normalizer(run.settings, arm.backbone)
+    return Predictor(
+        model, results.classes, run.settings.size, normalize, network, results.protocol
+    )

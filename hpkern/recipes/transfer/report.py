@@ -12,7 +12,7 @@ from hpkern.recipes.classification.report import METRICS, Data
 from hpkern.recipes.reporting.page import Block, Plot, Section, Table, cell
 
 _LEVEL = 0.05
-_COLUMNS = 3  # of plots side by side
+_PLOTS_PER_ROW = 3
 
 
 def sections(results: dict[str, Any], folder: Path) -> list[Section]:
@@ -28,7 +28,7 @@ def sections(results: dict[str, Any], folder: Path) -> list[Section]:
 
 def _summary(results: Data) -> list[Block]:
     arms, count = results["arms"], len(results["splits"])
-    widened = " that allow for their overlap" * (results["data"]["protocol"] == "honest")
+    widened = " that allow for their overlap" if results["data"]["protocol"] == "honest" else ""
     basis = (
         f"Means over {count} splits, with 95% t intervals{widened}." if count > 1 else "One split."
     )
@@ -64,12 +64,12 @@ def _positive(arms: Data) -> str | None:
 
 def _tests_table(tests: list[Data]) -> Table:
     corrected = "p_holm" in tests[0]
-    levels = ["p", "p_holm"][: 1 + corrected]
+    levels = {"p": "p", "p_holm": "Holm's p"} if corrected else {"p": "p"}
 
     def verdict(test: Data) -> str:
         if math.isnan(test["p"]):
             return "no test possible"
-        if test[levels[-1]] >= _LEVEL:
+        if test["p_holm" if corrected else "p"] >= _LEVEL:
             return "no difference shown"
         return "pretrained is better" if test["difference"] > 0 else "scratch is better"
 
@@ -84,7 +84,7 @@ def _tests_table(tests: list[Data]) -> Table:
         ]
         for test in tests
     ]
-    header = ["Backbone", "Metric", "Pretrained − scratch", "t", "p", *["Holm's p"] * corrected]
+    header = ["Backbone", "Metric", "Pretrained − scratch", "t", *levels.values()]
     caption = "Two-sided paired t-tests over the splits, " + (
         f"with Nadeau and Bengio's correction for shared data and Holm's for {len(tests)} tests."
         if corrected
@@ -154,22 +154,22 @@ def _scatter(arms: Data) -> Plot:
 
 
 def _grid(count: int, side: float) -> tuple[Figure, list[Any]]:
-    columns = min(count, _COLUMNS)
+    columns = min(count, _PLOTS_PER_ROW)
     rows = math.ceil(count / columns)
     figure = Figure((side * columns, side * rows), layout="constrained")
     return figure, [figure.add_subplot(rows, columns, place + 1) for place in range(count)]
 
 
 def _roc_plot(arms: Data) -> Plot:
-    """Of two classes, a panel compares a backbone's starts; of more, it shows an arm's classes."""
+    """With two classes a panel compares a backbone's starts; with more, one arm's classes."""
     panels: dict[str, dict[str, list[Data]]] = {}
     positive = _positive(arms)
     for name, arm in arms.items():
         for scores in (trial["scores"] for trial in arm["splits"]):
             panel = panels.setdefault(name if positive is None else arm["backbone"], {})
-            for klass in scores["classes"] if positive is None else [positive]:
-                curves = panel.setdefault(klass if positive is None else arm["start"], [])
-                curves += [scores["roc"][klass]] if klass in scores["roc"] else []
+            for class_name in scores["classes"] if positive is None else [positive]:
+                curves = panel.setdefault(class_name if positive is None else arm["start"], [])
+                curves += [scores["roc"][class_name]] if class_name in scores["roc"] else []
     figure, grid = _grid(len(panels), 3.6)
     for axes, (title, named) in zip(grid, panels.items(), strict=True):
         blocks.draw_roc(axes, named)
@@ -186,10 +186,12 @@ def _classes(arms: Data) -> list[Block]:
         classes = scores[0]["classes"]
         blocks.draw_confusion(axes, np.sum([each["confusion"] for each in scores], 0), classes)
         axes.set_title(name, fontsize="medium")
-        for klass in classes:
-            if tested := [s["per_class"][klass] for s in scores if klass in s["per_class"]]:
+        for class_name in classes:
+            if tested := [
+                s["per_class"][class_name] for s in scores if class_name in s["per_class"]
+            ]:
                 means = np.mean([[each["value"] for each in t.values()] for t in tested], 0)
-                rows.append([name, klass, len(tested), *means.tolist()])
+                rows.append([name, class_name, len(tested), *means.tolist()])
     header = ["Arm", "Class", "Splits", "Precision", "Recall", "F1", "AUC"]
     caption = "Means over the splits that tested the class; n/a if a ratio was undefined in one."
     return [
@@ -202,7 +204,8 @@ def _maps(results: Data, folder: Path) -> list[Block]:
     name = results["featured"]
     side = results["arms"][name]["map_size"]
     shown: list[Block] = [
-        f"The surest predictions of {name} on test images. Its maps have {side}×{side} positions"
+        f"The most confident predictions of {name} on test images. "
+        f"Its maps have {side}×{side} positions"
         + ("." if side > 1 else ", and so show nothing; train with a larger --size.")
     ]
     captions = {

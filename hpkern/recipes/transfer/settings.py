@@ -37,27 +37,29 @@ class Settings(ClassifierSettings):
     }
 
     backbones: Distinct[str] = ("vgg16.tv_in1k", "inception_v3.tv_in1k", "resnet50.a1_in1k")
-    """Convolutional timm models."""
+    """The names of the convolutional timm models to compare."""
     starts: Distinct[Start] = ("scratch", "pretrained")
-    """The first weights. Each backbone with each start is an arm."""
+    """The initial weights to compare. Each backbone is trained from each of them."""
     splits: Annotated[int, Field(ge=1, le=100)] = 5
-    """Random splits, which all arms share."""
+    """The number of random splits. All models are trained and tested on the same ones."""
     test_share: Annotated[float, Field(gt=0, lt=1)] = 0.2
-    """Of each random split."""
+    """The share of the images that each split holds out for the test."""
     cross_validate: bool = False
     """Make the splits the folds of a cross-validation."""
     epochs: PositiveInt = 300
-    """Of every training."""
+    """Passes over the training images in each training."""
     batch_size: Annotated[int, Field(ge=2)] = 16
-    """In all, over the processes."""
+    """Images in each step, in total over all processes."""
     rates: Distinct[PositiveFloat] | None = None
-    """Learning rates to choose from on validation data. honest: 1e-4,1e-3,1e-2; paper: 1e-4."""
+    """The learning rates to choose from on validation data. By default they are 1e-4,1e-3,1e-2, or
+    only 1e-4 under the paper protocol."""
     momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
     """SGD's momentum."""
     normalization: Literal["checkpoint", "unscaled"] = "checkpoint"
-    """The checkpoint's mean and deviation, in both arms; or centred 0-255 values, as in Keras."""
+    """How inputs are scaled. checkpoint uses the mean and deviation of the backbone's published
+    weights, also from scratch. unscaled only centres the values of 0-255, as Keras does."""
     examples: Annotated[NonNegativeInt, Field(le=20)] = 2
-    """Maps to show of each class, for right and for wrong predictions."""
+    """How many right and how many wrong predictions of each class the report shows with maps."""
 
     @model_validator(mode="after")
     def _can_choose_a_rate(self) -> Self:

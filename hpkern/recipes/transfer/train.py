@@ -13,7 +13,7 @@ from hpkern.recipes.classification import data, outputs
 from hpkern.recipes.runner import Run, open_run
 from hpkern.recipes.transfer.report import sections
 from hpkern.recipes.transfer.settings import Arm, Settings
-from hpkern.recipes.transfer.trial import Trial, surest
+from hpkern.recipes.transfer.trial import Trial, most_confident
 
 _PAPERS_FLAWS = (
     "One learning rate serves every arm, and the t-tests ignore that the splits share images."
@@ -30,9 +30,9 @@ def train(settings: Settings, out: Path) -> dict[str, Any]:
     }
     map_sizes = {name: network.map_size(settings.size) for name, network in templates.items()}
 
-    with open_run(settings, out, images.describe(splits), images.contents()) as run:
+    with open_run(settings, out, images.describe(splits), images.contents(), images.skipped) as run:
         described = data.announce(run, settings, images, _PAPERS_FLAWS, splits)
-        run.machine.by_writer(lambda: print(_workload(settings), file=sys.stderr))
+        run.machine.rank_zero(lambda: print(_workload(settings), file=sys.stderr))
         outcomes: dict[Arm, list[dict[str, Any]]] = {arm: [] for arm in settings.arms}
         for number, split in enumerate(splits, start=1):
             for arm in settings.arms:
@@ -85,7 +85,7 @@ def _values(trials: list[dict[str, Any]], metric: str) -> list[float]:
 
 
 def _correction(settings: Settings, splits: list[Split]) -> float:
-    """Nadeau and Bengio's, for splits that share images. The paper makes none."""
+    """Nadeau and Bengio's correction for splits that share images. The paper makes none."""
     ratio = sum(len(split.test) for split in splits) / sum(len(split.train) for split in splits)
     return ratio if settings.protocol == "honest" else 0
 
@@ -108,7 +108,7 @@ def _summary(
 def _tests(
     settings: Settings, outcomes: dict[Arm, list[dict[str, Any]]], splits: list[Split]
 ) -> list[dict[str, Any]]:
-    """Pretrained less scratch, for each backbone and metric."""
+    """Paired tests of pretrained minus scratch, for each backbone and metric."""
     if len(settings.starts) < 2 or len(splits) < 2:
         return []
     honest = settings.protocol == "honest"
@@ -126,7 +126,7 @@ def _tests(
 
 
 def _featured(outcomes: dict[Arm, list[dict[str, Any]]], map_sizes: dict[str, int]) -> Arm:
-    """The best on validation data, of those that make maps. Without such data, as in the paper."""
+    """The arm whose maps are shown: the best on validation, or else the last pretrained one."""
 
     def rank(arm: Arm) -> tuple[bool, float, bool]:
         errors = [trial["error"] for trial in outcomes[arm] if trial["error"] is not None]
@@ -144,7 +144,7 @@ def _galleries(
         for case in trial["examples"]
     ]
     shown: dict[str, list[Any]] = {"right": [], "wrong": []}
-    for case in surest(cases, count):
+    for case in most_confident(cases, count):
         true, called = images.classes[case["label"]], images.classes[case["prediction"]]
         caption = f"{true}, called {called} at {case['probability']:.2f} in split {case['split']}"
         shown["right" if true == called else "wrong"].append((case["index"], case["maps"], caption))

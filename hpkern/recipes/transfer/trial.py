@@ -53,26 +53,27 @@ class Trial:
         return f"{self.arm}/split{self.number}"
 
     def outcome(self) -> dict[str, Any]:
-        """Train and test, or recall both. Only the chosen training's weights stay in the run.
+        """Train and test, unless that is done. Only the chosen training's weights stay in the run.
 
         The result has the chosen `training` with its `rate`, `best_step` and validation `error`,
         each rate's error in `tried`, the test images' `logits`, and `examples` with their maps.
         """
-        outcome = self.run.once(f"{self.name}/test", self._train_and_test)
+        outcome = self.run.cached(f"{self.name}/test", self._train_and_test)
         for each in outcome["tried"]:
             if each["rate"] != outcome["rate"]:
                 self.run.discard(self._training(each["rate"]))
-        self.run.recall(outcome["training"])
+        self.run.load_record(outcome["training"])
         return outcome
 
     def _training(self, rate: float) -> str:
         return f"{self.name}/rate{rate}"
 
     def _train_and_test(self) -> dict[str, Any]:
-        rates, start, plan = self.settings.rate_choices, self._first_weights(), self._plan()
+        rates, start, plan = self.settings.rate_choices, self._initial_network(), self._plan()
         if not self.split.validation:
             rates = [rates[len(rates) // 2]]
-        tried, best, chosen = [], None, dict[str, Any]()
+        tried: list[dict[str, Any]] = []
+        best, chosen = None, dict[str, Any]()
         for rate in rates:
             task = TransferTask(copy.deepcopy(start), self.settings, rate)
             try:
@@ -96,7 +97,7 @@ class Trial:
             "examples": self._examples(best, logits),
         }
 
-    def _first_weights(self) -> Classifier:
+    def _initial_network(self) -> Classifier:
         with seeded(self.settings.seed, self.number):
             if self.arm.start == "scratch":
                 return Classifier(self.arm.backbone, len(self.images.classes), pretrained=False)
@@ -110,13 +111,13 @@ class Trial:
         return epoch_plan(train, validation, self.settings.epochs, self.settings.batch_size, seed)
 
     def _examples(self, task: TransferTask, logits: Tensor) -> list[dict[str, Any]]:
-        """The surest predictions, with the map of the predicted class and of a missed true one."""
-        chances, predictions = (each.tolist() for each in logits.double().softmax(1).max(1))
+        """The most confident predictions, with the maps of the predicted and the true class."""
+        probabilities, predictions = (each.tolist() for each in logits.double().softmax(1).max(1))
         cases = [
             {"index": i, "label": self.images.labels[i], "prediction": k, "probability": p}
-            for i, k, p in zip(self.split.test, predictions, chances, strict=True)
+            for i, k, p in zip(self.split.test, predictions, probabilities, strict=True)
         ]
-        cases = surest(cases, self.settings.examples)
+        cases = most_confident(cases, self.settings.examples)
         shown = self.images.dataset([case["index"] for case in cases])
         maps = self.run.evaluate(task, shown, task.maps, self.settings.batch_size)
         return [
@@ -125,8 +126,8 @@ class Trial:
         ]
 
 
-def surest(cases: list[dict[str, Any]], count: int) -> list[dict[str, Any]]:
-    """For each true class, the `count` surest right and wrong cases, of different images."""
+def most_confident(cases: list[dict[str, Any]], count: int) -> list[dict[str, Any]]:
+    """For each true class, the `count` most confident right and wrong cases. No image repeats."""
     taken, seen, kept = Counter[tuple[int, bool]](), set(), []
     for case in sorted(cases, key=lambda case: -case["probability"]):
         kind = (case["label"], case["label"] == case["prediction"])

@@ -3,15 +3,17 @@
 import os
 import signal
 
+import torch
+
 from hpkern.cli.train import command
 from tests.recipes.toy.train import Line
 
 
-def on_after_backward(task):
-    if task.global_rank == 0 and task.global_step == 6:
+def after_step(task):
+    if torch.distributed.get_rank() == 0 and task.step == 7:
         os.kill(os.getpid(), signal.SIGTERM)
 
 
 if __name__ == "__main__":
-    Line.on_after_backward = on_after_backward
+    Line.after_step = after_step
     command("tests.recipes.toy")()

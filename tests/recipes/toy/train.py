@@ -31,10 +31,10 @@ class Line(Task):
     def optimizer(self):
         return torch.optim.Adam(self.parameters(), self.rate)
 
-    def rate_factor(self, step):
+    def lr_factor(self, step):
         return 1 - step / self.steps
 
-    def validation_cases(self, batch):
+    def validation_step(self, batch):
         errors = (self.network(batch[0]) - batch[1]).abs()[:, 0]
         return [
             {"error": e, "id": i} for e, i in zip(errors.tolist(), batch[2].tolist(), strict=True)
@@ -51,8 +51,8 @@ def _arm(run, settings, arm):
         task = Line(settings)
     plan = Plan(Points(0, 10, 0.1), settings.steps, settings.batch_size, 0, Points(10, 3), 3)
     record = run.fit(arm, task, plan)
-    test = run.once(
-        f"{arm}/test", lambda: run.evaluate(task, Points(13, 5), task.validation_cases, 2)
+    test = run.cached(
+        f"{arm}/test", lambda: run.evaluate(task, Points(13, 5), task.validation_step, 2)
     )
     return {"test": test, **{key: record[key] for key in ("history", "validation", "best_step")}}
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from hpkern.data.folders import files_below
 from hpkern.data.volumes.case import Case, VolumeSet
-from hpkern.data.volumes.files import naming
+from hpkern.data.volumes.files import errors_naming
 from hpkern.data.volumes.formats import FORMATS, UNREAD_FORMATS, arrays, pickles, stem_of, suffix_of
 from hpkern.data.volumes.layouts.names import case_names, part_named, subject_in
 
@@ -153,7 +153,7 @@ def _cases_in(case: Case) -> list[Case]:
     path, suffix = case.image, suffix_of(case.image)
     if suffix not in _SELF_CONTAINED or case.labels:
         return [case]
-    with naming(path):
+    with errors_naming(path):
         if suffix == ".npz":
             has_labels = any(key in arrays.KEYS["labels"] for key in arrays.archive_keys(path))
             count = 2 if has_labels else 1
