@@ -4,6 +4,11 @@ import torch
 from hpkern.recipes.runner.precision import autocast, has_bfloat16
 
 
+def convolution_and_input(shape, stride):
+    layer = getattr(torch.nn, f"Conv{len(shape)}d")(32, 32, 3, stride, padding=1)
+    return layer, torch.randn(2, 32, *shape).bfloat16()
+
+
 def gradient_error(layer, x, y):
     """The relative error of the weight gradient through `y`, against float32."""
     found, expected = (
@@ -23,24 +28,21 @@ def gradient_error(layer, x, y):
     ],
 )
 def test_weight_gradients_of_small_maps_are_right(shape, stride, dtype):
-    layer = getattr(torch.nn, f"Conv{len(shape)}d")(32, 32, 3, stride, padding=1)
-    x = torch.randn(2, 32, *shape).bfloat16()
+    layer, x = convolution_and_input(shape, stride)
     with autocast("bf16", x.device):
         y = layer(x)
     assert y.dtype == dtype
     assert gradient_error(layer, x, y) < 0.02
 
 
-@pytest.mark.skipif(
-    not has_bfloat16(torch.device("cpu")),
-    reason="the fault is in oneDNN's AVX-512 bfloat16 kernels",
-)
+@pytest.mark.skipif(not has_bfloat16(torch.device("cpu")), reason="the fault needs AVX-512 BF16")
+@pytest.mark.skipif(torch.__version__ < (2, 15), reason="PyTorch 2.14 is known to have the fault")
 def test_pytorch_still_needs_the_workaround():
-    """When this fails on the oldest PyTorch that hpkern supports, delete `_SmallMapsInFloat32`."""
-    layer, errors = torch.nn.Conv3d(32, 32, 3, padding=1), []
-    for shape in 10 * [(2, 5, 3), (5, 3, 1), (2, 2, 2), (1, 1, 1)]:
-        torch.full((2**18,), torch.nan)  # freed at once, for the faulty kernel to read
-        x = torch.randn(2, 32, *shape).bfloat16()
+    """If this fails, PyTorch is fixed: keep `_SmallMapsInFloat32` to the versions before it."""
+    errors = []
+    for shape, stride in 10 * [((2, 5, 3), 1), ((2, 2, 2), 1), ((5, 3, 1), 2), ((1, 1), 2)]:
+        layer, x = convolution_and_input(shape, stride)
+        torch.full((2**14,), torch.nan)  # freed at once, for the faulty kernel to read
         with torch.autocast("cpu", torch.bfloat16):
             y = layer(x)
         errors.append(gradient_error(layer, x, y))

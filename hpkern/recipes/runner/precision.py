@@ -21,7 +21,7 @@ def autocast(precision: str, device: torch.device) -> Iterator[None]:
     """Compute in "fp32", "bf16" or "fp16"."""
     dtype = torch.float16 if precision == "fp16" else torch.bfloat16
     mixed = precision != "fp32"
-    needs_workaround = mixed and device.type == "cpu" and torch.is_grad_enabled()
+    needs_workaround = mixed and device.type == "cpu"
     workaround = _SmallMapsInFloat32() if needs_workaround else contextlib.nullcontext()
     with torch.autocast(device.type, dtype, enabled=mixed), workaround:
         yield

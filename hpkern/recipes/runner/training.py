@@ -121,7 +121,7 @@ class Training:
         assert plan.validation is not None
         machine.share_buffers(task)
         batch_size = plan.validation_batch_size or plan.batch_size
-        with torch.no_grad(), machine.autocast():
+        with machine.autocast():
             cases = machine.evaluate(task, plan.validation, task.validation_step, batch_size)
         if not cases:
             raise ValueError(f"{self.name} has no validation case to pick its checkpoint by")
