@@ -218,6 +218,8 @@ HPKERN_INLINE Vec<uint32_t, N> load_bits(const void* source) {
 #endif
 #ifdef __AVX2__
   if constexpr (N == 8) return (Vec<uint32_t, N>)_mm256_cvtepu16_epi32(read<__m128i>(source));
+  if constexpr (N == 4)
+    return (Vec<uint32_t, N>)_mm_cvtepu16_epi32(_mm_loadl_epi64((const __m128i*)source));
 #endif
   return convert<uint32_t>(read<Vec<uint16_t, N>>(source));
 }
@@ -227,6 +229,13 @@ HPKERN_INLINE void store_bits(void* target, V bits) {
 #ifdef __AVX512F__
   if constexpr (kWidth<V> == 16) {
     return _mm256_storeu_si256((__m256i*)target, _mm512_maskz_cvtepi32_epi16(-1, (__m512i)bits));
+  }
+#endif
+#ifdef __AVX2__
+  if constexpr (kWidth<V> == 8) {
+    const __m256i low = _mm256_shuffle_epi8((__m256i)bits, _mm256_set1_epi64x(0x0d0c090805040100));
+    const __m256i both = _mm256_permute4x64_epi64(low, 0b1000);
+    return _mm_storeu_si128((__m128i*)target, _mm256_castsi256_si128(both));
   }
 #endif
   const auto narrow = convert<uint16_t>(bits);

@@ -159,6 +159,8 @@ class PartialSums {
   std::vector<double> values_;
 };
 
+inline constexpr int64_t kStripVoxels = 16;  // channels-last
+
 // `count` vectors of N lanes.
 template <bool ChannelsLast, int N>
 struct Strip {
@@ -171,7 +173,11 @@ struct Strip {
   HPKERN_INLINE auto in(const Volume<T>& volume) const {
     T* first = volume.at(sample, channel, voxel);
     const int64_t step = ChannelsLast ? volume.voxel_stride : N;
-    return [first, step](int64_t i) HPKERN_INLINE_LAMBDA { return first + i * step; };
+    return [first, step](int64_t i) HPKERN_INLINE_LAMBDA {
+      // The processor does not foresee strips that run across the order of memory.
+      if constexpr (ChannelsLast) __builtin_prefetch(first + (i + kStripVoxels) * step);
+      return first + i * step;
+    };
   }
 
   // Each lane's value among a sample's, which has one for each channel.
@@ -216,9 +222,8 @@ template <bool ChannelsLast, int N, class Body>
 HPKERN_INLINE void for_each_strip(const Block& block, Body body) {
   const int64_t sample = block.sample, chunk = block.chunk, end = block.voxel_end;
   if constexpr (ChannelsLast) {
-    constexpr int64_t kVoxels = 16;
-    for (int64_t voxel = block.voxel_begin; voxel < end; voxel += kVoxels) {
-      const int64_t count = std::min(kVoxels, end - voxel);
+    for (int64_t voxel = block.voxel_begin; voxel < end; voxel += kStripVoxels) {
+      const int64_t count = std::min(kStripVoxels, end - voxel);
       simd::for_each_vector<N>(block.channel_begin, block.channel_end,
                                [&]<int Width>(int64_t channel) HPKERN_INLINE_LAMBDA {
                                  body(Strip<true, Width>{sample, chunk, channel, voxel, count});

@@ -67,3 +67,10 @@ def _fits(shape: Sequence[int], strides: Sequence[int], channels_last: bool) -> 
                 return False
             expected = stride * size
     return True
+
+
+def flat_strides(tensor: Tensor) -> tuple[int, int, int]:
+    """The strides of a tensor that a `Layout` holds, as (N, C, voxels)."""
+    strides, shape = tensor.stride(), tensor.shape
+    steps = (strides[axis] for axis in range(len(shape) - 1, 1, -1) if shape[axis] > 1)
+    return strides[0], strides[1], next(steps, 1)

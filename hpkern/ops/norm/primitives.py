@@ -33,4 +33,4 @@ class Primitives(Protocol):
         """Write the gradients that are not None."""
 
 
-KERNELS = Kernels[Primitives]("norm", ("cpu",))
+KERNELS = Kernels[Primitives]("norm", ("cpu", "triton"))

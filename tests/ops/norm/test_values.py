@@ -15,7 +15,7 @@ from hpkern.check.case import error
 from hpkern.check.norm import features
 from hpkern.ops.norm import functional as steps
 from hpkern.ops.norm.primitives import KERNELS
-from tests.conftest import on_backends_of
+from tests.conftest import backend_params, on_backends_of
 
 each_backend = on_backends_of(KERNELS)
 each_layout = pytest.mark.parametrize("channels_last", [False, True])
@@ -221,3 +221,14 @@ def test_empty_input(shape):
 def test_bad_arguments(name, change, kind, message):
     with pytest.raises(kind, match=message):
         HF.group_norm_act(**{"x": torch.ones(2, 4, 3), "num_groups": 2} | change, backend=name)
+
+
+@pytest.mark.parametrize("backend", backend_params(["triton"])[-1:], indirect=True)
+@each_layout
+def test_triton_programs_that_take_several_tiles(channels_last, device, monkeypatch):
+    """They are meant for volumes that are too large for the interpreter."""
+    monkeypatch.setattr("hpkern.ops.norm.triton._MIN_PROGRAMS", 1)
+    x = features(1, 2, 187, 189, channels_last=channels_last).to(device)
+    arguments = torch.randn_like(x), x, 1, parameter(2, device), parameter(2, device), 1e-5, 1.0
+    actual = with_gradients(HF.group_norm_act, *arguments)
+    assert max(map(error, actual, with_gradients(pytorch, *arguments))) < 1e-5
