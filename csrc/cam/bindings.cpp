@@ -23,5 +23,4 @@ void hpkern::bind_cam(pybind11::module_ module) {
         cam::overlay(launch, raw, partials, images, table, overlays, alpha);
       },
       WithoutGil());
-  if (cam::evidence) module.def("evidence", &cam::evidence, WithoutGil());
 }

@@ -1,5 +1,5 @@
-// Each thread writes one stretch of the result's lines, once and in order, and never reads it. The
-// extrema come from the few lines that can hold them.
+// Each thread writes a consecutive range of the result's lines, once and in order, and never reads
+// them. The extrema for min-max are found first, from the few lines that can hold them.
 #include <array>
 
 #include "cam/cpu_rows.h"
@@ -12,18 +12,18 @@ using simd::kLanes;
 
 constexpr int kLongestJoinedLine = 4096;
 
-// The bounds of one of `parts` parts of a map.
+// The extrema of part number `part` of a map that is split into `parts`.
 template <class R>
-Bounds<R> search(const R* source, const Resize& resize, Rows<R>& rows, int64_t part,
-                 int64_t parts) {
+Extrema<R> search(const R* source, const Resize& resize, Rows<R>& rows, int64_t part,
+                  int64_t parts) {
   using Vector = simd::Vec<R>;
   const Vector infinity = Vector{} + kInfinity<R>;
   Vector source_low = infinity, source_high = -infinity, low = infinity, high = -infinity;
 
   const auto include = [&](Vector values) HPKERN_INLINE_LAMBDA {
-    values = rectify(values, resize.relu);
-    source_low = simd::min(values, source_low);
-    source_high = simd::max(values == values ? values : infinity, source_high);
+    const Vector rectified = rectify(values, resize.relu);
+    source_low = simd::min(rectified, source_low);
+    source_high = simd::max(for_maximum(values, rectified, kInfinity<R>), source_high);
   };
   const int64_t size = resize.source_size(), end = size * (part + 1) / parts;
   int64_t index = size * part / parts;
@@ -31,8 +31,8 @@ Bounds<R> search(const R* source, const Resize& resize, Rows<R>& rows, int64_t p
     include(simd::load<kLanes<R>>(source + index));
   for (; index < end; ++index) include(Vector{} + source[index]);
 
-  const R least = -simd::largest(-source_low), most = simd::largest(source_high);
-  if (resize.same_size()) return {least, most, least, most};
+  const R lowest = -simd::largest(-source_low), highest = simd::largest(source_high);
+  if (resize.same_size()) return {lowest, highest, lowest, highest};
 
   const int64_t per_slice = resize.y.candidates(), lines = resize.z.candidates() * per_slice;
   const int64_t first = lines * part / parts, last = lines * (part + 1) / parts;
@@ -51,7 +51,7 @@ Bounds<R> search(const R* source, const Resize& resize, Rows<R>& rows, int64_t p
       high = simd::max(values, high);
     }
   }
-  return {least, most, -simd::largest(-low), simd::largest(high)};
+  return {lowest, highest, -simd::largest(-low), simd::largest(high)};
 }
 
 // One line of a finished map.
@@ -60,15 +60,15 @@ struct Line {
   int64_t map, index;  // lines count through all of a map's slices
   const R *top, *bottom;
   R weight;
-  Stretch<R> stretch;
+  MinMax<R> min_max;
 
   template <int N>
   HPKERN_INLINE simd::Vec<R, N> values(int64_t x) const {
-    return stretch(lerp(simd::load<N>(top + x), simd::load<N>(bottom + x), weight));
+    return min_max(lerp(simd::load<N>(top + x), simd::load<N>(bottom + x), weight));
   }
 };
 
-// Each thread calls make_writer() once, and the result with each of its lines.
+// Each thread calls make_writer() once, and then calls that writer with each of its lines.
 template <class R, class MakeWriter>
 void for_each_line(const Launch& launch, const Tensor& raw, const Tensor& partials,
                    const Resize& resize, bool normalize, MakeWriter make_writer) {
@@ -84,13 +84,14 @@ void for_each_line(const Launch& launch, const Tensor& raw, const Tensor& partia
     });
   };
 
-  // With a map for every thread, searching it just before it is written saves a pass.
+  // With fewer maps than threads, the threads first search each map together. Otherwise a thread
+  // searches a map just before it writes it, which saves a parallel pass.
   const int64_t parts =
       maps < launch.workers ? std::min(chunks, ceil_div(launch.workers, maps)) : 0;
   if (parts) {
     in_parallel(maps * parts, [&](Rows<R>& rows, int64_t begin, int64_t end) {
       for (int64_t i = begin; i < end; ++i) {
-        partials.as<Bounds<R>>()[i] = search(source(i / parts), resize, rows, i % parts, parts);
+        partials.as<Extrema<R>>()[i] = search(source(i / parts), resize, rows, i % parts, parts);
       }
     });
   }
@@ -100,11 +101,12 @@ void for_each_line(const Launch& launch, const Tensor& raw, const Tensor& partia
   in_parallel(maps * per_map, [&](Rows<R>& rows, int64_t begin, int64_t end) {
     auto write = make_writer();
     for (int64_t map = begin / per_map; map * per_map < end; ++map) {
-      Stretch<R> stretch;
+      MinMax<R> min_max;
       if (normalize) {
-        Bounds<R> bounds = parts ? Bounds<R>() : search(source(map), resize, rows, 0, 1);
-        for (int64_t i = 0; i < parts; ++i) bounds.merge(partials.as<Bounds<R>>()[map * parts + i]);
-        stretch = Stretch<R>(bounds);
+        Extrema<R> extrema = parts ? Extrema<R>() : search(source(map), resize, rows, 0, 1);
+        for (int64_t i = 0; i < parts; ++i)
+          extrema.merge(partials.as<Extrema<R>>()[map * parts + i]);
+        min_max = MinMax<R>(extrema);
       }
       const int64_t first = std::max<int64_t>(begin - map * per_map, 0);
       const int64_t last = std::min(end - map * per_map, per_map);
@@ -117,7 +119,7 @@ void for_each_line(const Launch& launch, const Tensor& raw, const Tensor& partia
           for (const int cell_end = std::min(resize.y.first_in(cell + 1), stop); y < cell_end;
                ++y) {
             write(Line<R>{map, slice * height + y, top, bottom, resize.y.weight(y, cell, unit),
-                          stretch});
+                          min_max});
           }
         }
       }
@@ -128,16 +130,16 @@ void for_each_line(const Launch& launch, const Tensor& raw, const Tensor& partia
 template <class V>
 HPKERN_INLINE void blend(uint8_t* target, const uint8_t* pixels, V colors, float alpha) {
   const auto below =
-      simd::bit_cast<float>(simd::load_bytes<simd::kWidth<V>>(pixels) | kIntegersBits);
-  const auto above = simd::bit_cast<float>(colors | kIntegersBits);
+      simd::bit_cast<float>(simd::load_bytes<simd::kWidth<V>>(pixels) | kRoundingBiasBits);
+  const auto above = simd::bit_cast<float>(colors | kRoundingBiasBits);
   simd::store_bytes(target, simd::bit_cast<uint32_t>(below + alpha * (above - below)));
 }
 
 // Colours a line and blends it with its image, in the layout of the overlays.
 template <class R>
-class Painter {
+class Blender {
  public:
-  Painter(const Tensor& images, const Tensor& table, const Tensor& overlays, float alpha)
+  Blender(const Tensor& images, const Tensor& table, const Tensor& overlays, float alpha)
       : images_(images),
         overlays_(overlays),
         alpha_(alpha),
@@ -151,10 +153,10 @@ class Painter {
 
   void operator()(const Line<R> line) {
     const int64_t width = width_, plane = images_.size[2] * width, *stride = images_.stride;
-    const float alpha = line.stretch.finite() ? alpha_ : 0;
+    const float alpha = line.min_max.is_finite() ? alpha_ : 0;
     uint32_t* colors = colors_.data();
     simd::for_each_vector<kLanes<R>>(0, width, [&]<int N>(int64_t x) HPKERN_INLINE_LAMBDA {
-      const auto levels = 255 * simd::convert<float>(line.template values<N>(x)) + kIntegers;
+      const auto levels = 255 * simd::convert<float>(line.template values<N>(x)) + kRoundingBias;
       simd::store(colors + x, simd::bit_cast<uint32_t>(levels) & 255);
     });
 
@@ -210,14 +212,14 @@ class Painter {
 void render(const Launch& launch, const Tensor& raw, const Tensor& partials, const Tensor& maps,
             const Tensor& blank, bool relu, bool normalize) {
   Resize resize(raw, maps, relu);
-  // Short lines cost more than their values, and a map that is not resized may as well be one line.
+  // Every line has a fixed cost, so a small map that is not resized is treated as a single line.
   if (const int size = resize.source_size(); resize.same_size() && size <= kLongestJoinedLine) {
     resize.z = resize.y = {1, 1}, resize.x = {size, size};
   }
   dispatch_real(raw.dtype, [&]<class R>() {
     const auto write = [width = resize.x.target, size = resize.target_size(), result = maps.as<R>(),
                         flags = blank.as<bool>()](const Line<R> line) HPKERN_INLINE_LAMBDA {
-      if (flags && line.index == 0) flags[line.map] = line.stretch.blank();
+      if (flags && line.index == 0) flags[line.map] = line.min_max.is_blank();
       R* target = result + line.map * size + line.index * width;
       simd::for_each_vector<kLanes<R>>(0, width, [&]<int N>(int64_t x) HPKERN_INLINE_LAMBDA {
         simd::store(target + x, line.template values<N>(x));
@@ -231,7 +233,7 @@ void overlay(const Launch& launch, const Tensor& raw, const Tensor& partials, co
              const Tensor& table, const Tensor& overlays, float alpha) {
   dispatch_real(raw.dtype, [&]<class R>() {
     for_each_line<R>(launch, raw, partials, Resize(raw, overlays, true), true,
-                     [&] { return Painter<R>(images, table, overlays, alpha); });
+                     [&] { return Blender<R>(images, table, overlays, alpha); });
   });
 }
 

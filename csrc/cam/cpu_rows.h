@@ -45,7 +45,7 @@ class Rows {
   void select(const R* source, int slice) {
     source_ = source;
     z_ = tap<R>(resize_.z, slice);
-    held_[0] = held_[1] = -1;
+    cached_rows_[0] = cached_rows_[1] = -1;
   }
 
   // Source rows of the selected slice at the output's width, padded with their last value.
@@ -55,25 +55,25 @@ class Rows {
 
  private:
   const R* row(int y) {
-    R* wide = &storage_[y % 2 * padded_width_];
-    if (std::exchange(held_[y % 2], y) != y) widen(y, wide);
-    return wide;
+    R* resized = &storage_[y % 2 * padded_width_];
+    if (std::exchange(cached_rows_[y % 2], y) != y) resize_row(y, resized);
+    return resized;
   }
 
-  void widen(int y, R* wide) {
-    // The ends are repeated, so that cell c lies between narrow[c] and narrow[c + 1].
-    R* narrow = &storage_[2 * padded_width_];
+  void resize_row(int y, R* resized) {
+    // The ends are repeated, so that cell c lies between original[c] and original[c + 1].
+    R* original = &storage_[2 * padded_width_];
     const int width = resize_.x.source;
     const R* lower = source_ + (z_.lower * resize_.y.source + y) * width;
     const R* upper = source_ + (z_.upper * resize_.y.source + y) * width;
     const R weight = z_.lower == z_.upper ? 0 : z_.weight;
     const bool relu = resize_.relu;
     simd::for_each_vector<kLanes>(0, width, [&]<int N>(int64_t x) HPKERN_INLINE_LAMBDA {
-      simd::store(narrow + 1 + x, lerp(rectify(simd::load<N>(lower + x), relu),
-                                       rectify(simd::load<N>(upper + x), relu), weight));
+      simd::store(original + 1 + x, lerp(rectify(simd::load<N>(lower + x), relu),
+                                         rectify(simd::load<N>(upper + x), relu), weight));
     });
-    narrow[0] = narrow[1];
-    narrow[width + 1] = narrow[width];
+    original[0] = original[1];
+    original[width + 1] = original[width];
 
     const auto* cells = columns_.cells.data();
     const R* weights = columns_.weights.data();
@@ -81,17 +81,17 @@ class Rows {
       for (int x = 0, end = padded_width_; x < end; x += kLanes) {
         Vector before, after;
         for (int lane = 0; lane < kLanes; ++lane) {
-          before[lane] = narrow[cells[x + lane]], after[lane] = narrow[cells[x + lane] + 1];
+          before[lane] = original[cells[x + lane]], after[lane] = original[cells[x + lane] + 1];
         }
-        simd::store(wide + x, lerp(before, after, simd::load<kLanes>(weights + x)));
+        simd::store(resized + x, lerp(before, after, simd::load<kLanes>(weights + x)));
       }
       return;
     }
     // When enlarging, a vector of outputs draws on no more than a vector of cells.
     for (int x = 0, end = padded_width_; x < end; x += kLanes) {
       const Indices lanes = simd::read<Indices>(cells + x) - cells[x];
-      simd::store(wide + x,
-                  lerp(permute(narrow + cells[x], lanes), permute(narrow + cells[x] + 1, lanes),
+      simd::store(resized + x,
+                  lerp(permute(original + cells[x], lanes), permute(original + cells[x] + 1, lanes),
                        simd::load<kLanes>(weights + x)));
     }
   }
@@ -106,7 +106,7 @@ class Rows {
   std::vector<R> storage_;
   const R* source_;
   Tap<R> z_;
-  int held_[2];  // the even and the odd source row in storage_
+  int cached_rows_[2];  // the even and the odd source row in storage_
 };
 
 }  // namespace hpkern::cam

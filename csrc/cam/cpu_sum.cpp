@@ -21,8 +21,8 @@ struct Tile {
   int64_t positions;
 };
 
-// Holds eight channels of a vector of positions in registers while the classes go by. With one lane
-// this takes any strides.
+// Loads eight channels of a vector of positions once, and uses them for every class. With a single
+// lane it handles any strides.
 template <int Lanes, bool PerElement, class T, class W>
 void sum_along_positions(const Sum sum, const Tile<T, W> tile) {
   using R = Real<T>;
@@ -30,7 +30,7 @@ void sum_along_positions(const Sum sum, const Tile<T, W> tile) {
     std::fill_n(tile.raw + k * sum.positions, tile.positions, R{});
   }
   const int64_t feature_step = Lanes == 1 ? sum.features.position : 1;
-  const int64_t weight_step = Lanes == 1 ? sum.weights.position : PerElement;
+  const int64_t weight_step = Lanes == 1 ? sum.weights.position : (PerElement ? 1 : 0);
   const int64_t channel_step = PerElement ? sum.weights.channel : 1;
 
   const auto add = [&]<int Channels>(int64_t first) HPKERN_INLINE_LAMBDA {
@@ -41,7 +41,8 @@ void sum_along_positions(const Sum sum, const Tile<T, W> tile) {
       for (int c = 0; c < Channels; ++c) a[c] = simd::load<N>(feature + c * sum.features.channel);
       const W* weight = tile.weights + first * channel_step + p * weight_step;
       R* raw = tile.raw + p;
-      for (int64_t k = 0; k < sum.classes; ++k, weight += sum.weights.klass, raw += sum.positions) {
+      for (int64_t k = 0; k < sum.classes;
+           ++k, weight += sum.weights.class_index, raw += sum.positions) {
         const auto term = [&](int c) HPKERN_INLINE_LAMBDA {
           if constexpr (PerElement)
             return a[c] * simd::load<N>(weight + c * channel_step);
@@ -70,7 +71,7 @@ void sum_along_channels(const Sum sum, const Tile<T, W> tile) {
   const auto dot = [&]<int Positions>(int64_t first) HPKERN_INLINE_LAMBDA {
     const T* features = tile.features + first * sum.features.position;
     for (int64_t k = 0; k < sum.classes; ++k) {
-      const W* weights = tile.weights + k * sum.weights.klass + first * sum.weights.position;
+      const W* weights = tile.weights + k * sum.weights.class_index + first * sum.weights.position;
       const auto term = [&]<int N>(int p, int64_t c) HPKERN_INLINE_LAMBDA {
         return simd::load<N>(features + p * sum.features.position + c) *
                simd::load<N>(weights + (PerElement ? p * sum.weights.position : 0) + c);
@@ -100,10 +101,10 @@ void sum_tiles(const Launch& launch, const Sum& sum, const T* features, const W*
   auto kernel = sum_along_positions<1, PerElement, T, W>;
   if (sum.channels_last() && sum.weights.channel == 1) {
     kernel = sum_along_channels<PerElement, T, W>;
-  } else if (sum.features.position == 1 && sum.weights.position == PerElement) {
+  } else if (sum.features.position == 1 && sum.weights.position == (PerElement ? 1 : 0)) {
     kernel = sum_along_positions<simd::kLanes<Real<T>>, PerElement, T, W>;
   }
-  // A tile stays in the caches while its classes go by, and there are tiles for every thread.
+  // A tile is short enough to stay in cache for all its classes, and for every thread to get one.
   const int64_t longest = std::clamp<int64_t>(4096 / sum.classes, 64, 2048);
   const int64_t wanted =
       std::max(ceil_div(sum.positions, longest), ceil_div(launch.workers, sum.images));
@@ -112,14 +113,14 @@ void sum_tiles(const Launch& launch, const Sum& sum, const T* features, const W*
   const int64_t work = sum.images * sum.classes * sum.channels * sum.positions;
   parallel_for(launch, sum.images * tiles, work / 4, [&](int64_t task) {
     const int64_t image = task / tiles, first = task % tiles * length;
-    Sum some = sum;
+    Sum group = sum;
     for (int64_t k = 0; k < sum.classes; k += kClassesAtOnce) {
-      some.classes = std::min(kClassesAtOnce, sum.classes - k);
-      kernel(some, {features + image * sum.features.image + first * sum.features.position,
-                    weights + image * sum.weights.image + k * sum.weights.klass +
-                        first * sum.weights.position,
-                    raw + (image * sum.classes + k) * sum.positions + first,
-                    std::min(length, sum.positions - first)});
+      group.classes = std::min(kClassesAtOnce, sum.classes - k);
+      kernel(group, {features + image * sum.features.image + first * sum.features.position,
+                     weights + image * sum.weights.image + k * sum.weights.class_index +
+                         first * sum.weights.position,
+                     raw + (image * sum.classes + k) * sum.positions + first,
+                     std::min(length, sum.positions - first)});
     }
   });
 }
@@ -131,7 +132,8 @@ std::vector<Real<W>> dense_weights(Sum& sum, const W* weights) {
   const int64_t rows = (from.image ? sum.images : 1) * sum.classes;
   std::vector<Real<W>> dense(rows * sum.channels);
   for (int64_t row = 0; row < rows; ++row) {
-    const W* source = weights + row / sum.classes * from.image + row % sum.classes * from.klass;
+    const W* source =
+        weights + row / sum.classes * from.image + row % sum.classes * from.class_index;
     const auto copy = [&]<int N>(int64_t c) HPKERN_INLINE_LAMBDA {
       simd::store(&dense[row * sum.channels + c], simd::load<N>(source + c * from.channel));
     };

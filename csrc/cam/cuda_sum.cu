@@ -39,9 +39,9 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) < 8 ? 2 : 1)
 
   R total[Classes] = {};
   if (inside) {
-    const auto offset = [&](const Strides& strides, int64_t klass) {
-      return image * strides.image + klass * strides.klass + channel_lane * strides.channel +
-             position * strides.position;
+    const auto offset = [&](const Strides& strides, int64_t class_index) {
+      return image * strides.image + class_index * strides.class_index +
+             channel_lane * strides.channel + position * strides.position;
     };
     const T* feature = features + offset(sum.features, 0);
     const W* weight[Classes];
@@ -85,16 +85,16 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) < 8 ? 2 : 1)
 #pragma unroll
     for (R& each : total) each += __shfl_xor_sync(device::kWholeWarp, each, distance);
   }
-  __shared__ R of_thread[Classes][kThreads];
+  __shared__ R per_thread[Classes][kThreads];
 #pragma unroll
-  for (int k = 0; k < Classes; ++k) of_thread[k][threadIdx.x] = total[k];
+  for (int k = 0; k < Classes; ++k) per_thread[k][threadIdx.x] = total[k];
   __syncthreads();
   if (!inside || channel_lane != 0) return;
   const unsigned other_warp = max(step, unsigned{kWarp});
 #pragma unroll 4
   for (unsigned distance = other_warp; distance < span; distance += other_warp) {
 #pragma unroll
-    for (int k = 0; k < Classes; ++k) total[k] += of_thread[k][threadIdx.x + distance];
+    for (int k = 0; k < Classes; ++k) total[k] += per_thread[k][threadIdx.x + distance];
   }
 #pragma unroll
   for (int k = 0; k < Classes; ++k) {
@@ -106,12 +106,12 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) < 8 ? 2 : 1)
 // Tiles start as wide as is useful, and narrow until most multiprocessors have a block. Asking for
 // 2 to 16 times as many blocks was no faster on an H100, from 1 to 512 images of 2048 × 7 × 7.
 Tiling choose_tiling(const Sum& sum, int64_t groups, int multiprocessors) {
-  const auto enough_for = [](int64_t count) {
+  const auto lanes_for = [](int64_t count) {
     return int(std::bit_ceil(uint64_t(std::min<int64_t>(count, kThreads))));
   };
   const int widest = sum.channels_last()
-                         ? kThreads / std::min(kWarp, enough_for(ceil_div(sum.channels, 4)))
-                         : enough_for(sum.positions);
+                         ? kThreads / std::min(kWarp, lanes_for(ceil_div(sum.channels, 4)))
+                         : lanes_for(sum.positions);
   const int narrowest = sum.channels_last() ? 1 : 8;  // a 32-byte sector of float32
   int lanes = widest;
   while (lanes > narrowest && 8 * kThreads / lanes <= sum.channels &&

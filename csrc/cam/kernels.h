@@ -26,12 +26,6 @@ void overlay(const Launch& launch, const Tensor& raw, const Tensor& partials,
              const Tensor& overlays,  // (N, K, 3, [D,] H, W) uint8, planar or interleaved
              float alpha);
 
-// Each class's share of Σ_p relu(raw[n, k, p] - mean_j raw[n, j, p]), or 1 / K if there is none.
-// Only the CPU has it: it is a weak symbol, null in the CUDA extension.
-[[gnu::weak]] void evidence(const Launch& launch,
-                            const Tensor& raw,      // (N, K, P) float32, contiguous
-                            const Tensor& shares);  // (N, K)
-
 // Calls body.operator()<T, W>() with the storage types of features and weights. W is T or Real<T>.
 template <class Body>
 void dispatch_pair(const Tensor& features, const Tensor& weights, Body body) {

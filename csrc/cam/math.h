@@ -8,7 +8,7 @@
 namespace hpkern::cam {
 
 struct Strides {
-  int64_t image, klass, channel, position;
+  int64_t image, class_index, channel, position;
 };
 
 // The operands of weighted_sum. Weights have stride 0 along the axes that they lack.
@@ -31,7 +31,13 @@ struct Sum {
 };
 
 // Linear resizing of one axis, in integers: float32 coordinates are off by 3e-5 at 256 → 1000.
-// Cell c, from 0 to `source`, holds the outputs that lie between source samples c - 1 and c.
+// Cell c, from 0 to `source`, holds the outputs that lie between source samples c - 1 and c. The
+// first and the last cell repeat an edge sample. For 2 → 8:
+//
+//   source samples        0         1
+//   outputs           0 1 | 2 3 4 5 | 6 7
+//   cell               0       1       2
+//
 // Python keeps source · target below 2^29, so nothing overflows.
 struct Axis {
   int source, target;
@@ -60,15 +66,15 @@ struct Axis {
     return R(coordinate(output) - 2 * target * cell) * unit;
   }
 
-  // A resized line is straight within each cell, so only outputs next to a source sample can be
-  // its extrema.
+  // A resized line is straight within each cell, so only the outputs next to a source sample are
+  // candidates for its extrema. These give their number, and the output that each one is.
   HPKERN_INLINE int candidates() const { return 2 * source < target ? 2 * source : target; }
   HPKERN_INLINE int candidate(int index) const {
     return 2 * source < target ? first_in(index / 2 + 1) - 1 + index % 2 : index;
   }
 };
 
-// The two source samples of an output, and the share of the upper one.
+// The two source samples that an output interpolates, and the weight of the upper one.
 template <class R>
 struct Tap {
   int lower, upper;
@@ -117,13 +123,20 @@ HPKERN_INLINE V lerp(V lower, V upper, Weight weight) {
 template <class R>
 inline constexpr R kInfinity = std::numeric_limits<R>::infinity();
 
-// Extrema before and after resizing. A NaN in the source counts as infinity.
+// What a raw value counts as in the search for the source's maximum. NaN and minus infinity count
+// as infinity, so that one test finds every map that is not finite, even behind a ReLU.
+template <class V, class R>
+HPKERN_INLINE V for_maximum(V raw, V rectified, R infinity) {
+  return raw > -infinity ? rectified : V{} + infinity;
+}
+
+// Extrema before and after resizing.
 template <class R>
-struct Bounds {
+struct Extrema {
   R source_low = kInfinity<R>, source_high = -kInfinity<R>;
   R low = kInfinity<R>, high = -kInfinity<R>;
 
-  HPKERN_INLINE void merge(const Bounds& other) {
+  HPKERN_INLINE void merge(const Extrema& other) {
     if (other.source_low < source_low) source_low = other.source_low;
     if (other.source_high > source_high) source_high = other.source_high;
     if (other.low < low) low = other.low;
@@ -133,24 +146,25 @@ struct Bounds {
 
 // Min-max as one subtraction and one multiplication. The default changes nothing.
 template <class R>
-struct Stretch {
+struct MinMax {
   R low = 0, scale = 1, floor = -kInfinity<R>, ceiling = kInfinity<R>;
 
-  Stretch() = default;
-  HPKERN_INLINE explicit Stretch(const Bounds<R>& bounds) : floor(0), ceiling(1) {
-    if (!(bounds.source_high - bounds.source_low < kInfinity<R>)) {
+  MinMax() = default;
+  HPKERN_INLINE explicit MinMax(const Extrema<R>& extrema) : floor(0), ceiling(1) {
+    if (!(extrema.source_high - extrema.source_low < kInfinity<R>)) {
       scale = std::numeric_limits<R>::quiet_NaN();
-    } else if (flat(bounds.source_low, bounds.source_high) || flat(bounds.low, bounds.high)) {
+    } else if (is_flat(extrema.source_low, extrema.source_high) ||
+               is_flat(extrema.low, extrema.high)) {
       scale = 0;
     } else {
       // Rounded up, so that the maximum is clamped to exactly 1.
-      scale = (1 + std::numeric_limits<R>::epsilon()) / (bounds.high - bounds.low);
-      low = bounds.low;
+      scale = (1 + std::numeric_limits<R>::epsilon()) / (extrema.high - extrema.low);
+      low = extrema.low;
     }
   }
 
-  HPKERN_INLINE bool blank() const { return scale == 0; }
-  HPKERN_INLINE bool finite() const { return scale == scale; }
+  HPKERN_INLINE bool is_blank() const { return scale == 0; }
+  HPKERN_INLINE bool is_finite() const { return scale == scale; }
 
   template <class V>
   HPKERN_INLINE V operator()(V value) const {
@@ -160,7 +174,7 @@ struct Stretch {
   }
 
  private:
-  HPKERN_INLINE static bool flat(R low, R high) {
+  HPKERN_INLINE static bool is_flat(R low, R high) {
     const R size = high > -low ? high : -low;
     return high - low <= R(1e-5) * size || high - low < std::numeric_limits<R>::min();
   }
@@ -168,8 +182,8 @@ struct Stretch {
 
 // float32 has a spacing of 1 above 2^23, so adding that rounds a level to the nearest integer, ties
 // to even, and leaves it in the low byte. No conversion instruction is needed either way.
-inline constexpr float kIntegers = 0x1p23f;
-inline constexpr uint32_t kIntegersBits = 0x4b000000;
+inline constexpr float kRoundingBias = 0x1p23f;
+inline constexpr uint32_t kRoundingBiasBits = 0x4b000000;
 
 // Entry `level` of a (256, 3) table, with red in the low byte.
 HPKERN_INLINE uint32_t packed_color(const uint8_t* table, int level) {

@@ -12,7 +12,8 @@ from hpkern._runtime.backends import use_backend
 from hpkern.bench.harness import Comparison, Contender, on_each_backend, require_close
 from hpkern.explain.explainer import Explainer
 from hpkern.functional import cam, cam_overlay
-from hpkern.ops.cam.arguments import color_table, plan_shapes
+from hpkern.ops.cam.checks import plan_shapes
+from hpkern.ops.cam.colormaps import color_table
 from hpkern.ops.cam.primitives import KERNELS
 
 Shape = tuple[int, ...]
@@ -25,7 +26,7 @@ JOBS: list[tuple[Shape, Shape, int]] = [
     ((2, 256, 10, 12, 14), (80, 96, 112), 1),
 ]
 
-_MOST_VALUES = 2**27  # checking an overlay in float64 takes about 120 bytes for each
+_MAX_VALUES = 2**27  # checking an overlay in float64 takes about 120 bytes for each
 
 
 def plain_cam(features: Tensor, weights: Tensor, size: Shape) -> Tensor:
@@ -73,8 +74,8 @@ def _operands(shape: Shape, classes: int, device: str) -> list[Tensor]:
 
 
 def _title(shape: Shape, size: Shape, classes: int) -> str:
-    plural = "es" * (classes > 1)
-    return f"{'×'.join(map(str, shape))} → {'×'.join(map(str, size))}, {classes} class{plural}"
+    noun = "class" if classes == 1 else "classes"
+    return f"{'×'.join(map(str, shape))} → {'×'.join(map(str, size))}, {classes} {noun}"
 
 
 def map_comparison(shape: Shape, size: Shape, classes: int, device: str) -> Comparison:
@@ -161,9 +162,9 @@ def explainer_comparison(model: nn.Module, name: str, device: str) -> Comparison
 def comparisons(device: str, jobs: list[tuple[Shape, Shape, int]] = JOBS) -> Iterator[Comparison]:
     for shape, size, classes in jobs:
         plan_shapes(shape, torch.float32, (classes, *shape[1:2]), torch.float32, size)
-        if (values := math.prod(shape) + shape[0] * classes * math.prod(size)) > _MOST_VALUES:
+        if (values := math.prod(shape) + shape[0] * classes * math.prod(size)) > _MAX_VALUES:
             raise ValueError(
-                f"features and maps may hold {_MOST_VALUES:,} values together, got {values:,}"
+                f"features and maps may hold {_MAX_VALUES:,} values together, got {values:,}"
             )
         yield map_comparison(shape, size, classes, device)
         yield overlay_comparison(shape, size, classes, device)

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from hpkern.check.case import Case
-from hpkern.ops.cam.function import cam, cam_overlay
+from hpkern.ops.cam.functional import cam, cam_overlay
 from hpkern.ops.cam.primitives import KERNELS
 
 _TOLERANCE = 1e-5
@@ -43,8 +43,8 @@ def _per_element_channels_last(features: Tensor, weights: Tensor) -> Tensor:
     return cam(features.movedim(-1, 1), weights.movedim(-1, 2), 20)
 
 
-# A level that is a tie may round either way, and neighbouring greys differ by 1; copper's colours
-# by 2, which alpha halves.
+# A map value halfway between two levels may round to either. Copper's neighbouring colours differ
+# by 2 at most, so with this alpha the overlays differ by 1 at most.
 def _overlay(images: Tensor, features: Tensor, weights: Tensor) -> Tensor:
     return cam_overlay(images, features, weights, "copper", 0.4)
 

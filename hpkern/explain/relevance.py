@@ -1,17 +1,14 @@
 """The relevance index: each class's share of an image's maps."""
 
-from typing import Any
+from typing import Literal, overload
 
 import torch
 from torch import Tensor
 
-from hpkern._runtime import eager
-from hpkern._runtime.eager import may_run_natively
-from hpkern._runtime.memory import new_empty
-
 
 def _evidence(maps: Tensor) -> Tensor:
-    relative = maps - maps[:, :1]  # equal maps then give zeros, which their rounded mean may not
+    # Subtracting one map first makes equal maps exactly zero, which a rounded mean might not.
+    relative = maps - maps[:, :1]
     return relative.sub_(relative.mean(1, keepdim=True)).relu_().sum(2)
 
 
@@ -28,7 +25,17 @@ def _minmax(maps: Tensor) -> Tensor:
 _MODES = {"evidence": _evidence, "area": _area, "minmax": _minmax}
 
 
-def relevance_index(raw: Tensor, mode: str = "evidence", *, return_sums: bool = False) -> Any:
+@overload
+def relevance_index(
+    raw: Tensor, mode: str = "evidence", *, return_sums: Literal[False] = False
+) -> Tensor: ...
+@overload
+def relevance_index(
+    raw: Tensor, mode: str = "evidence", *, return_sums: Literal[True]
+) -> tuple[Tensor, Tensor]: ...
+def relevance_index(
+    raw: Tensor, mode: str = "evidence", *, return_sums: bool = False
+) -> Tensor | tuple[Tensor, Tensor]:
     """Each class's share E[k] / Σ E of an image's maps, as (N, K); 1/K where Σ E is 0.
 
     It is neither a probability nor a lesion's area. An image with a non-finite value gets NaN.
@@ -51,17 +58,9 @@ def relevance_index(raw: Tensor, mode: str = "evidence", *, return_sums: bool = 
             f"got {tuple(raw.shape)}"
         )
     maps = raw.flatten(2).to(torch.promote_types(raw.dtype, torch.float32))
-    shares = _shares(maps, mode)
-    return (shares, maps.sum(2)) if return_sums else shares
-
-
-def _shares(maps: Tensor, mode: str) -> Tensor:
-    if mode == "evidence" and maps.dtype == torch.float32 and may_run_natively(maps):
-        shares = new_empty(maps, maps.shape[:2])
-        eager.kernels("cpu", "cam").evidence(maps.contiguous(), shares)
-        return shares
     amounts = _MODES[mode](maps)
     total = amounts.sum(1, keepdim=True)
     shares = (amounts / total).masked_fill(total == 0, 1 / maps.shape[1])
     finite = maps.amin((1, 2)).isfinite() & maps.amax((1, 2)).isfinite()
-    return shares.where(finite[:, None], torch.nan)
+    shares = shares.where(finite[:, None], torch.nan)
+    return (shares, maps.sum(2)) if return_sums else shares

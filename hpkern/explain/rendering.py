@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from hpkern import reference
-from hpkern.ops.cam.function import cam, cam_overlay
+from hpkern.ops.cam.functional import cam, cam_overlay
 
 
 def weighted_sum(features: Tensor, weights: Tensor) -> Tensor:

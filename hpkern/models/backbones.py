@@ -9,7 +9,7 @@ import torch
 from timm.models import VGG, PretrainedCfg
 from torch import Tensor, nn
 
-from hpkern.ops.cam.function import cam
+from hpkern.ops.cam.functional import cam
 
 
 def create_backbone(name: str, pretrained: bool) -> nn.Module:

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from hpkern.explain.explainer import Explainer
 from hpkern.models.multi_view import MultiViewTransformer, PlainTransformer, linear_head
-from hpkern.ops.cam.function import cam
+from hpkern.ops.cam.functional import cam
 
 TAPS = (1, 2, 3)
 _LAST_TOKENS = "transformer.middle.encoder.blocks.last.norm1"

@@ -5,7 +5,6 @@ from hypothesis import strategies as st
 from torch import nn
 
 from hpkern import Explainer, deletion_insertion, relevance_index
-from tests.conftest import CPU_BACKENDS
 from tests.explain.models import Net, classifier, detector, state_of
 
 MODES = ["evidence", "area", "minmax"]
@@ -36,20 +35,11 @@ def test_relevance_is_a_share_and_ignores_scale_and_common_shift(classes, size, 
 
 @pytest.mark.parametrize("mode", MODES)
 def test_relevance_of_ties_and_of_non_finite_maps(mode):
-    raw = torch.full((3, 7, 2, 2), 0.1)
-    raw[1, 0, 0, 0], raw[2, 1, 0, 0] = torch.nan, torch.inf
+    raw = torch.full((4, 7, 2, 2), 0.1)
+    raw[1, 0, 0, 0], raw[2, 1, 0, 0], raw[3, 6, 1, 1] = torch.nan, torch.inf, -torch.inf
     index = relevance_index(raw, mode)
     torch.testing.assert_close(index[0], torch.full((7,), 1 / 7))
     assert index[1:].isnan().all()
-
-
-@pytest.mark.parametrize("backend", CPU_BACKENDS, indirect=True)
-@given(st.integers(2, 9), st.sampled_from([1, 15, 16, 511, 1100]), st.integers(1, 2))
-def test_the_kernel_for_evidence_matches_float64(backend, classes, positions, step):
-    raw = (torch.randn(5, classes, positions * step) + 3)[..., ::step]
-    raw[1], raw[2, 0, -1], raw[3, -1, 0] = raw[1, 0].clone(), torch.inf, -torch.inf
-    exact = relevance_index(raw.double()).float()
-    torch.testing.assert_close(relevance_index(raw), exact, equal_nan=True)
 
 
 def test_evidence_follows_the_bias_free_logits_of_two_classes():

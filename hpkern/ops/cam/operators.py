@@ -8,174 +8,40 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from hpkern._runtime.eager import define_operator
 from hpkern._runtime.memory import new_empty, with_huge_pages
-from hpkern.ops.cam.arguments import Plan, Shape, Size, color_table, overlay_size, plan, plan_shapes
+from hpkern._runtime.operators import operator
+from hpkern.ops.cam import checks, colormaps
+from hpkern.ops.cam.checks import Plan, Shape
 from hpkern.ops.cam.primitives import KERNELS
 
-# Within these, the kernels' coordinates inside one map fit 32 bits.
-_MOST_POSITIONS = 2**30
-_LARGEST_AXIS_PRODUCT = 2**29
+# Within these limits, the kernels' coordinates inside one map fit in 32 bits.
+_MAX_POSITIONS = 2**30
+_MAX_AXIS_PRODUCT = 2**29
 
-# A map with no more samples to search than this has no pass of its own for its extrema.
-_SAMPLES_SEARCHED_IN_PLACE = 1024
+# The kernel that writes a small map finds its extrema too. A larger map is searched beforehand, in
+# chunks.
+_MAX_SAMPLES_WITHOUT_CHUNKS = 1024
 _SAMPLES_PER_CHUNK = 512
-_MOST_CHUNKS = 256
+_MAX_CHUNKS = 256
 
 
-def _weighted_sum(features: Tensor, weights: Tensor, backend: str) -> Tensor:
-    shapes = _cached_shapes(features.shape, features.dtype, weights.shape, weights.dtype, None)
+# The raw maps, which are differentiable.
+
+
+@operator("cam_weighted_sum")
+def weighted_sum(features: Tensor, weights: Tensor, backend: str) -> Tensor:
+    plan = checks.plan_maps(features, weights)
     kernels = KERNELS.primitives(KERNELS.resolve(backend, features, weights))
-    raw = with_huge_pages(new_empty(features, *shapes.raw, dtype=shapes.real))
-    if 0 not in shapes.raw:
-        kernels.weighted_sum(*_operands(features, weights, shapes), raw)
+    raw = with_huge_pages(new_empty(features, *plan.raw_shape, dtype=plan.dtype))
+    if raw.numel() > 0:
+        kernels.weighted_sum(*_flattened(features, weights, plan), raw)
     return raw
 
 
-def _display_maps(
-    features: Tensor,
-    weights: Tensor,
-    size: Sequence[int] | None,
-    relu: bool,
-    normalize: bool,
-    backend: str,
-) -> Tensor:
-    return _render(features, weights, size, relu, normalize, backend, flagged=False)[0]
-
-
-def _flagged_maps(
-    features: Tensor,
-    weights: Tensor,
-    size: Sequence[int] | None,
-    relu: bool,
-    normalize: bool,
-    backend: str,
-) -> tuple[Tensor, Tensor]:
-    """An operator of its own, since autograd does not look into a list of varying length."""
-    return _render(features, weights, size, relu, normalize, backend, flagged=True)
-
-
-def _render(
-    features: Tensor,
-    weights: Tensor,
-    size: Size,
-    relu: bool,
-    normalize: bool,
-    backend: str,
-    flagged: bool,
-) -> tuple[Tensor, Any]:
-    kernels = KERNELS.primitives(KERNELS.resolve(backend, features, weights))
-    shapes, raw, partials = _scratch(features, weights, size, normalize)
-    maps = with_huge_pages(new_empty(raw, *shapes.maps))
-    blank = new_empty(raw, *shapes.maps[:2], dtype=torch.bool) if flagged else None
-    if 0 not in shapes.raw:
-        kernels.maps(
-            *_operands(features, weights, shapes), raw, partials, maps, blank, relu, normalize
-        )
-    return maps, blank
-
-
-def _overlays(
-    images: Tensor,
-    features: Tensor,
-    weights: Tensor,
-    colormap: str,
-    table: Tensor | None,
-    alpha: float,
-    backend: str,
-) -> Tensor:
-    """`colormap` names the table if there is none: a name can be compiled, matplotlib cannot."""
-    kernels = KERNELS.primitives(KERNELS.resolve(backend, features, weights, images, table))
-    shapes, raw, partials = _scratch(features, weights, overlay_size(images, features, alpha), True)
-    table = color_table(colormap if table is None else table, images.device)
-    result = with_huge_pages(_empty_overlays(images, shapes))
-    lines = images.flatten(2, 3) if images.dim() == 5 else images
-    if lines.shape[1] == 1:
-        lines = lines.expand(-1, 3, -1, -1)
-    if 0 not in shapes.raw:
-        kernels.overlays(
-            *_operands(features, weights, shapes), raw, partials, lines, table, result, alpha
-        )
-    return result
-
-
-def _operands(features: Tensor, weights: Tensor, shapes: Plan) -> tuple[Tensor, Tensor]:
-    """With one axis of positions, which is a view in every usual layout."""
-    if weights.dtype is not features.dtype:
-        weights = weights.to(shapes.real)
-    return features.flatten(2), weights.flatten(3) if weights.dim() > 3 else weights
-
-
-def _scratch(
-    features: Tensor, weights: Tensor, size: Size, normalize: bool
-) -> tuple[Plan, Tensor, Tensor | None]:
-    """Room for the raw maps and, if they are large, for the extrema of their chunks."""
-    shapes, partials = _cached_plan(
-        features.shape,
-        features.dtype,
-        weights.shape,
-        weights.dtype,
-        tuple(size) if type(size) is list else size,
-    )
-    raw = new_empty(features, *shapes.raw, dtype=shapes.real)
-    return shapes, raw, new_empty(raw, *partials) if partials and normalize else None
-
-
-# On a GPU, checking the arguments of every call would take as long as its kernels.
-_cached_shapes = functools.lru_cache(maxsize=256)(plan_shapes)
-
-
-@functools.lru_cache(maxsize=256)
-def _cached_plan(*description: Any) -> tuple[Plan, Shape | None]:
-    shapes = plan_shapes(*description)
-    source, target = shapes.raw[2:], shapes.maps[2:]
-    axes = list(zip(source, target, strict=True))
-    if (
-        math.prod(map(max, axes)) > _MOST_POSITIONS
-        or max(map(math.prod, axes)) > _LARGEST_AXIS_PRODUCT
-    ):
-        raise ValueError(
-            f"cannot resize {source} to {target}: a map may have 2^30 positions, and the two "
-            "lengths of an axis a product of 2^29"
-        )
-    samples = max(math.prod(source), math.prod(min(2 * old, new) for old, new in axes))
-    if samples <= _SAMPLES_SEARCHED_IN_PLACE:
-        return shapes, None
-    chunks = min(math.ceil(samples / _SAMPLES_PER_CHUNK), _MOST_CHUNKS)
-    return shapes, (math.prod(shapes.raw[:2]), chunks, 4)
-
-
-def _empty_overlays(images: Tensor, shapes: Plan) -> Tensor:
-    if images.shape[1] == 3 and images.stride(1) == 1:
-        return new_empty(images, *shapes.maps, 3).movedim(-1, 2)
-    return new_empty(images, *shapes.maps[:2], 3, *shapes.maps[2:])
-
-
-def _fake_sum(features: Tensor, weights: Tensor, backend: str) -> Tensor:
-    shapes = plan(features, weights)
-    return new_empty(features, shapes.raw, dtype=shapes.real)
-
-
-def _fake_maps(features: Tensor, weights: Tensor, size: Size, *_: Any) -> Tensor:
-    shapes = plan(features, weights, size)
-    return new_empty(features, shapes.maps, dtype=shapes.real)
-
-
-def _fake_flagged_maps(*arguments: Any) -> tuple[Tensor, Tensor]:
-    maps = _fake_maps(*arguments)
-    return maps, new_empty(maps, maps.shape[:2], dtype=torch.bool)
-
-
-def _fake_overlays(
-    images: Tensor,
-    features: Tensor,
-    weights: Tensor,
-    colormap: str,
-    table: Tensor | None,
-    alpha: float,
-    backend: str,
-) -> Tensor:
-    return _empty_overlays(images, plan(features, weights, overlay_size(images, features, alpha)))
+@weighted_sum.register_fake
+def _(features: Tensor, weights: Tensor, backend: str) -> Tensor:
+    plan = checks.plan_maps(features, weights)
+    return new_empty(features, plan.raw_shape, dtype=plan.dtype)
 
 
 def _save_operands(ctx: Any, inputs: tuple[Tensor, Tensor, str], output: Tensor) -> None:
@@ -183,22 +49,85 @@ def _save_operands(ctx: Any, inputs: tuple[Tensor, Tensor, str], output: Tensor)
     ctx.save_for_backward(features, weights)
 
 
-def _weighted_sum_backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
+def _differentiate_sum(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
     """Two matrix products, which autograd can differentiate again."""
     features, weights = ctx.saved_tensors
     axes = {2: "kc", 3: "nkc"}.get(weights.dim(), "nkc...")
+    grad_features = grad_weights = None
+    with torch.autocast("cuda" if grad.is_cuda else "cpu", enabled=False):
+        if ctx.needs_input_grad[0]:
+            product = torch.einsum(f"nk...,{axes}->nc...", grad, weights.to(grad.dtype))
+            grad_features = product.to(features.dtype)
+        if ctx.needs_input_grad[1]:
+            product = torch.einsum(f"nk...,nc...->{axes}", grad, features.to(grad.dtype))
+            grad_weights = product.to(weights.dtype)
+    return grad_features, grad_weights, None
 
-    def product(wanted: bool, formula: str, other: Tensor, like: Tensor) -> Tensor | None:
-        if not wanted:
-            return None
-        with torch.autocast("cuda" if upstream.is_cuda else "cpu", enabled=False):
-            return torch.einsum(formula, upstream, other.to(upstream.dtype)).to(like.dtype)
 
-    return (
-        product(ctx.needs_input_grad[0], f"nk...,{axes}->nc...", weights, features),
-        product(ctx.needs_input_grad[1], f"nk...,nc...->{axes}", features, weights),
-        None,
-    )
+weighted_sum.register_autograd(_differentiate_sum, setup_context=_save_operands)
+
+
+# Maps for display. An operator's number of outputs is fixed, so the flags need a second one.
+
+
+@operator("cam_maps")
+def display_maps(
+    features: Tensor,
+    weights: Tensor,
+    size: Sequence[int] | None,
+    relu: bool,
+    normalize: bool,
+    backend: str,
+) -> Tensor:
+    plan = checks.plan_maps(features, weights, size)
+    return _render(features, weights, plan, None, relu, normalize, backend)
+
+
+@operator("cam_flagged_maps")
+def flagged_maps(
+    features: Tensor,
+    weights: Tensor,
+    size: Sequence[int] | None,
+    relu: bool,
+    normalize: bool,
+    backend: str,
+) -> tuple[Tensor, Tensor]:
+    plan = checks.plan_maps(features, weights, size)
+    blank = new_empty(features, *plan.maps_shape[:2], dtype=torch.bool)
+    return _render(features, weights, plan, blank, relu, normalize, backend), blank
+
+
+def _render(
+    features: Tensor,
+    weights: Tensor,
+    plan: Plan,
+    blank: Tensor | None,
+    relu: bool,
+    normalize: bool,
+    backend: str,
+) -> Tensor:
+    kernels = KERNELS.primitives(KERNELS.resolve(backend, features, weights))
+    raw, partials = _scratch(features, plan, normalize)
+    maps = with_huge_pages(new_empty(raw, *plan.maps_shape))
+    if raw.numel() > 0:
+        operands = _flattened(features, weights, plan)
+        kernels.maps(*operands, raw, partials, maps, blank, relu, normalize)
+    return maps
+
+
+@display_maps.register_fake
+def _(features: Tensor, weights: Tensor, size: Sequence[int] | None, *_: Any) -> Tensor:
+    plan = checks.plan_maps(features, weights, size)
+    return new_empty(features, plan.maps_shape, dtype=plan.dtype)
+
+
+@flagged_maps.register_fake
+def _(
+    features: Tensor, weights: Tensor, size: Sequence[int] | None, *_: Any
+) -> tuple[Tensor, Tensor]:
+    plan = checks.plan_maps(features, weights, size)
+    maps = new_empty(features, plan.maps_shape, dtype=plan.dtype)
+    return maps, new_empty(features, plan.maps_shape[:2], dtype=torch.bool)
 
 
 def _refuse_backward(*_: Any) -> NoReturn:
@@ -208,11 +137,89 @@ def _refuse_backward(*_: Any) -> NoReturn:
     )
 
 
-weighted_sum = define_operator(
-    "cam_weighted_sum", _weighted_sum, _fake_sum, _weighted_sum_backward, _save_operands
-)
-display_maps = define_operator("cam_maps", _display_maps, _fake_maps, _refuse_backward)
-flagged_maps = define_operator(
-    "cam_flagged_maps", _flagged_maps, _fake_flagged_maps, _refuse_backward
-)
-overlays = define_operator("cam_overlays", _overlays, _fake_overlays)
+display_maps.register_autograd(_refuse_backward)
+flagged_maps.register_autograd(_refuse_backward)
+
+
+# Overlays.
+
+
+@operator("cam_overlays")
+def overlays(
+    images: Tensor,
+    features: Tensor,
+    weights: Tensor,
+    colormap: str,
+    table: Tensor | None,
+    alpha: float,
+    backend: str,
+) -> Tensor:
+    """Without a `table`, as in programs that 0.3.0 exported, `colormap` names one."""
+    plan = checks.plan_overlays(images, features, weights, alpha)
+    if table is None:
+        table = colormaps.new_table(colormap, images.device)
+    checks.check_color_table(table)
+    kernels = KERNELS.primitives(KERNELS.resolve(backend, features, weights, images, table))
+    raw, partials = _scratch(features, plan, normalize=True)
+    result = with_huge_pages(_empty_overlays(images, plan))
+    rows = images.flatten(2, 3) if images.dim() == 5 else images
+    if rows.shape[1] == 1:
+        rows = rows.expand(-1, 3, -1, -1)
+    if raw.numel() > 0:
+        operands = _flattened(features, weights, plan)
+        kernels.overlays(*operands, raw, partials, rows, table.contiguous(), result, alpha)
+    return result
+
+
+@overlays.register_fake
+def _(
+    images: Tensor,
+    features: Tensor,
+    weights: Tensor,
+    colormap: str,
+    table: Tensor | None,
+    alpha: float,
+    backend: str,
+) -> Tensor:
+    return _empty_overlays(images, checks.plan_overlays(images, features, weights, alpha))
+
+
+def _empty_overlays(images: Tensor, plan: Plan) -> Tensor:
+    if images.shape[1] == 3 and images.stride(1) == 1:
+        return new_empty(images, *plan.maps_shape, 3).movedim(-1, 2)
+    return new_empty(images, *plan.maps_shape[:2], 3, *plan.maps_shape[2:])
+
+
+# What they share.
+
+
+def _flattened(features: Tensor, weights: Tensor, plan: Plan) -> tuple[Tensor, Tensor]:
+    """The operands with a single axis of positions, which is a view in every usual layout."""
+    if weights.dtype is not features.dtype:
+        weights = weights.to(plan.dtype)
+    return features.flatten(2), weights.flatten(3) if weights.dim() > 3 else weights
+
+
+def _scratch(features: Tensor, plan: Plan, normalize: bool) -> tuple[Tensor, Tensor | None]:
+    """Room for the raw maps and, if they are large, for the extrema of their chunks."""
+    partials_shape = _partials_shape(plan)
+    raw = new_empty(features, *plan.raw_shape, dtype=plan.dtype)
+    return raw, new_empty(raw, *partials_shape) if partials_shape and normalize else None
+
+
+@functools.lru_cache(maxsize=256)
+def _partials_shape(plan: Plan) -> Shape | None:
+    """Also raises for maps that are too large for the kernels."""
+    source, target = plan.raw_shape[2:], plan.maps_shape[2:]
+    axes = list(zip(source, target, strict=True))
+    if math.prod(map(max, axes)) > _MAX_POSITIONS or max(map(math.prod, axes)) > _MAX_AXIS_PRODUCT:
+        raise ValueError(
+            f"cannot resize {source} to {target}: a map may have 2^30 positions, and the two "
+            "lengths of an axis a product of 2^29"
+        )
+    # Only the two outputs beside each source sample can be extrema.
+    samples = max(math.prod(source), math.prod(min(2 * old, new) for old, new in axes))
+    if samples <= _MAX_SAMPLES_WITHOUT_CHUNKS:
+        return None
+    chunks = min(math.ceil(samples / _SAMPLES_PER_CHUNK), _MAX_CHUNKS)
+    return math.prod(plan.raw_shape[:2]), chunks, 4

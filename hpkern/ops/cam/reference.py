@@ -1,42 +1,45 @@
 """Class activation maps in plain PyTorch. Unlike the kernels', every stage is differentiable."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Literal, overload
 
 import torch
 from torch import Tensor
 
-from hpkern.ops.cam import arguments
+from hpkern.ops.cam import checks, colormaps
+from hpkern.ops.cam.checks import Plan, Size
 
 if TYPE_CHECKING:
     from matplotlib.colors import Colormap
 
 
+@overload
+def cam(
+    features: Tensor, weights: Tensor, size: Size = None, relu: bool = True, normalize: bool = True,
+    *, return_blank: Literal[False] = False,
+) -> Tensor: ...  # fmt: skip
+@overload
+def cam(
+    features: Tensor, weights: Tensor, size: Size = None, relu: bool = True, normalize: bool = True,
+    *, return_blank: Literal[True],
+) -> tuple[Tensor, Tensor]: ...  # fmt: skip
+@overload
+def cam(
+    features: Tensor, weights: Tensor, size: Size = None, relu: bool = True, normalize: bool = True,
+    *, return_blank: bool,
+) -> Tensor | tuple[Tensor, Tensor]: ...  # fmt: skip
 def cam(
     features: Tensor,
     weights: Tensor,
-    size: int | Sequence[int] | None = None,
+    size: Size = None,
     relu: bool = True,
     normalize: bool = True,
     *,
     return_blank: bool = False,
-) -> Any:
+) -> Tensor | tuple[Tensor, Tensor]:
     """See `hpkern.functional.cam`."""
-    plan = arguments.plan(features, weights, size)
-    source = _weighted_sum(features.to(plan.real), weights.to(plan.real))
-    if relu:
-        source = source.relu()
-    maps = source
-    for axis, length in enumerate(plan.maps[2:], start=2):
-        maps = _resize(maps, axis, length)
-    blank = maps.new_zeros(maps.shape[:2], dtype=torch.bool)
-    if normalize:
-        (source_low, source_high), (low, high) = _extrema(source), _extrema(maps)
-        finite = (source_high - source_low).isfinite()
-        flat = finite & (_flat(source_low, source_high) | _flat(low, high))
-        maps = ((maps - low) / torch.where(flat, 1, high - low)).clamp(0, 1)
-        maps = maps.masked_fill(flat, 0).masked_fill(~finite, torch.nan)
-        blank = flat.view(blank.shape)
+    checks.check_are_tensors(features=features, weights=weights)
+    plan = checks.plan_maps(features, weights, size)
+    maps, blank = _maps(features, weights, plan, relu, normalize)
     return (maps, blank) if return_blank else maps
 
 
@@ -48,13 +51,33 @@ def cam_overlay(
     alpha: float = 0.5,
 ) -> Tensor:
     """See `hpkern.functional.cam_overlay`."""
-    arguments.check_tensors(images=images, features=features)
-    maps = cam(features, weights, arguments.overlay_size(images, features, alpha))
-    table = arguments.color_table(colormap, images.device)
+    checks.check_are_tensors(images=images, features=features, weights=weights)
+    plan = checks.plan_overlays(images, features, weights, alpha)
+    table = colormaps.color_table(colormap, images.device)
+    checks.check_color_table(table)
+    maps, _ = _maps(features, weights, plan, relu=True, normalize=True)
     colors = table[(255 * maps.nan_to_num()).round().long()].movedim(-1, 2).to(maps.dtype)
     pixels = images[:, None].to(maps.dtype)
     blended = ((1 - alpha) * pixels + alpha * colors).round()
     return torch.where(maps[:, :, None].isnan(), pixels, blended).to(torch.uint8)
+
+
+def _maps(
+    features: Tensor, weights: Tensor, plan: Plan, relu: bool, normalize: bool
+) -> tuple[Tensor, Tensor]:
+    """The maps, and which of them are blank."""
+    raw = _weighted_sum(features.to(plan.dtype), weights.to(plan.dtype))
+    maps = source = raw.relu() if relu else raw
+    for axis, length in enumerate(plan.maps_shape[2:], start=2):
+        maps = _resize(maps, axis, length)
+    if not normalize:
+        return maps, maps.new_zeros(maps.shape[:2], dtype=torch.bool)
+    (source_low, source_high), (low, high) = _extrema(source), _extrema(maps)
+    # The ReLU would hide a negative infinity.
+    finite = (source_high - source_low).isfinite() & _extrema(raw)[0].isfinite()
+    blank = finite & (_is_flat(source_low, source_high) | _is_flat(low, high))
+    maps = ((maps - low) / torch.where(blank, 1, high - low)).clamp(0, 1)
+    return maps.masked_fill(blank, 0).masked_fill(~finite, torch.nan), blank.view(maps.shape[:2])
 
 
 def _weighted_sum(features: Tensor, weights: Tensor) -> Tensor:
@@ -81,6 +104,6 @@ def _extrema(maps: Tensor) -> tuple[Tensor, Tensor]:
     return maps.amin(positions, keepdim=True), maps.amax(positions, keepdim=True)
 
 
-def _flat(low: Tensor, high: Tensor) -> Tensor:
+def _is_flat(low: Tensor, high: Tensor) -> Tensor:
     spread = high - low
     return (spread <= 1e-5 * torch.maximum(high, -low)) | (spread < torch.finfo(low.dtype).tiny)

@@ -8,7 +8,7 @@ from timm.models.resnet import ResNet
 from torch import Tensor, nn
 
 from hpkern.models.backbones import Classifier
-from hpkern.ops.cam.function import cam
+from hpkern.ops.cam.functional import cam
 
 
 class Probe(nn.Module):

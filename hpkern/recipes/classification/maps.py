@@ -8,7 +8,7 @@ import torch
 from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
-from hpkern.ops.cam.function import cam_overlay
+from hpkern.ops.cam.functional import cam_overlay
 
 _GAP, _LINE, _FONT = 6, 22, 14  # pixels
 

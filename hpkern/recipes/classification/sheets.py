@@ -6,7 +6,7 @@ import torch
 from PIL import Image
 
 from hpkern.data.images import read_image, resize_image
-from hpkern.ops.cam.function import cam
+from hpkern.ops.cam.functional import cam
 from hpkern.recipes.classification.maps import map_sheet
 from hpkern.recipes.classification.predictor import Predictor
 

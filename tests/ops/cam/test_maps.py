@@ -111,7 +111,7 @@ def test_flat_maps_are_zeros_and_flagged(device, dtype):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, in Triton's interpreter
-@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf, -torch.inf])
 @pytest.mark.parametrize("source", [(4, 5), (36, 30)])
 def test_a_non_finite_value_stays_in_its_own_map(device, bad, source):
     features = torch.randn(2, 3, *source, device=device)
@@ -125,7 +125,8 @@ def test_a_non_finite_value_stays_in_its_own_map(device, bad, source):
         maps[1, 0] = clean[1, 0]
         torch.testing.assert_close(maps, clean)
     rectified = cam(features, weights, normalize=False)
-    assert (~rectified.isfinite()).nonzero().tolist() == [[1, 0, 2, 2]]
+    expected = [] if bad < 0 else [[1, 0, 2, 2]]
+    assert (~rectified.isfinite()).nonzero().tolist() == expected
 
 
 def test_no_images_or_no_classes_give_empty_maps(device):

@@ -1,3 +1,5 @@
+import gc
+
 import numpy as np
 import pytest
 import torch
@@ -63,7 +65,7 @@ def test_a_forward_mode_tangent_is_not_dropped():
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_compiles_without_graph_breaks(dynamic):
     compiled = torch.compile(everything, fullgraph=True, dynamic=dynamic, backend="aot_eager")
-    for batch in (2, 3)[: 1 + dynamic]:
+    for batch in (2, 3) if dynamic else (2,):
         inputs = pictures(batch), *operands(batch)
         torch.testing.assert_close(compiled(*inputs), everything(*inputs), rtol=0, atol=0)
 
@@ -75,6 +77,33 @@ def test_tracing_and_vmap_see_the_operators():
     features, weights = operands()
     mapped = torch.vmap(raw_sum, (0, None))(features[:, None], weights)
     torch.testing.assert_close(mapped[:, 0], raw_sum(features, weights))
+
+
+@pytest.mark.parametrize(("name", "colormap"), [("cpu", "bone"), ("reference", "pink")])
+def test_recording_a_graph_leaves_no_fake_colour_table_behind(name, colormap):
+    class Overlay(torch.nn.Module):
+        def forward(self, *inputs):
+            return cam_overlay(*inputs, colormap)
+
+    inputs = pictures(), *operands()
+    with hpkern.use_backend(name):
+        exported = torch.export.export(Overlay(), inputs).module()
+        make_fx(Overlay(), tracing_mode="fake")(*inputs)
+        result = Overlay()(*inputs)
+    assert type(result) is torch.Tensor
+    assert torch.equal(result, exported(*inputs))
+
+
+def test_the_overlay_operator_keeps_no_tensor():
+    def live_tables():
+        gc.collect()
+        return sum(
+            type(each) is torch.Tensor and each.shape == (256, 3) for each in gc.get_objects()
+        )
+
+    before = live_tables()
+    torch.ops.hpkern.cam_overlays(pictures(), *operands(), "spring", None, 0.5, "auto")
+    assert live_tables() == before
 
 
 def test_meta_tensors_give_the_shapes_and_types():
@@ -123,7 +152,7 @@ FEATURES, WEIGHTS, IMAGES = *operands(), pictures()
         ((FEATURES.numpy(), WEIGHTS), TypeError, "features must be a tensor, got ndarray"),
         ((FEATURES, WEIGHTS, (8, 8, 8)), ValueError, r"2 positive integers .* got \(8, 8, 8\)"),
         ((FEATURES, WEIGHTS, (0, 8)), ValueError, "2 positive integers"),
-        ((FEATURES, WEIGHTS, 2.5), TypeError, "got 2.5"),
+        ((FEATURES, WEIGHTS, 2.5), TypeError, r"got \(2.5, 2.5\)"),
         ((IMAGES.float(), FEATURES, WEIGHTS), TypeError, "uint8, .* got torch.float32"),
         ((IMAGES[:1], FEATURES, WEIGHTS), ValueError, r"images must be .* got \(1, 3, 6, 8\)"),
         ((IMAGES.movedim(1, -1), FEATURES, WEIGHTS), ValueError, r"got \(2, 6, 8, 3\)"),

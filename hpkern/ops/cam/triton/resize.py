@@ -1,4 +1,4 @@
-"""Triton kernels that resize, stretch and colour raw maps.
+"""Triton kernels that resize, normalise and colour raw maps.
 
 `sizes` is the source's depth, height and width, then the target's. See csrc/cam/math.h for cells,
 candidates and the rounding of levels.
@@ -9,8 +9,8 @@ import triton.language as tl
 
 SEARCH_TILE = tl.constexpr(256)
 INFINITY = tl.constexpr(float("inf"))
-INTEGERS = tl.constexpr(2.0**23)
-INTEGERS_BITS = tl.constexpr(0x4B000000)
+ROUNDING_BIAS = tl.constexpr(2.0**23)
+ROUNDING_BIAS_BITS = tl.constexpr(0x4B000000)
 
 
 @triton.jit
@@ -44,7 +44,7 @@ def lerp(lower, upper, weight):
 
 
 @triton.jit
-def rectified(pointer, RELU: tl.constexpr):
+def load_rectified(pointer, RELU: tl.constexpr):
     value = tl.load(pointer)
     if RELU:
         value = tl.where(value < 0, 0, value)
@@ -53,9 +53,9 @@ def rectified(pointer, RELU: tl.constexpr):
 
 @triton.jit
 def along_z(column, z, sizes, RELU: tl.constexpr):
-    value = rectified(column + z[0] * sizes[1] * sizes[2], RELU)
+    value = load_rectified(column + z[0] * sizes[1] * sizes[2], RELU)
     if sizes[0] != 1:
-        value = lerp(value, rectified(column + z[1] * sizes[1] * sizes[2], RELU), z[2])
+        value = lerp(value, load_rectified(column + z[1] * sizes[1] * sizes[2], RELU), z[2])
     return value
 
 
@@ -75,8 +75,11 @@ def search(source, part, parts, sizes, RELU: tl.constexpr):
     source_high, low, high = -source_low, source_low, -source_low
     count = sizes[0] * sizes[1] * sizes[2]
     for first in range(part * SEARCH_TILE, count, parts * SEARCH_TILE):
-        value = rectified(source + tl.minimum(first + lanes, count - 1), RELU)
-        value = tl.where(value == value, value, INFINITY)
+        value = tl.load(source + tl.minimum(first + lanes, count - 1))
+        # NaN and minus infinity count as infinity, so that a ReLU cannot hide them.
+        value = tl.where(value > -INFINITY, value, INFINITY)
+        if RELU:
+            value = tl.maximum(value, 0)
         source_low, source_high = tl.minimum(source_low, value), tl.maximum(source_high, value)
 
     rows, columns = tl.minimum(2 * sizes[1], sizes[4]), tl.minimum(2 * sizes[2], sizes[5])
@@ -102,28 +105,28 @@ def extrema_kernel(
 ):
     program = tl.program_id(0)
     source = raw + (program // chunks).to(tl.int64) * (sizes[0] * sizes[1] * sizes[2])
-    bounds = search(source, program % chunks, chunks, sizes, RELU)
+    extrema = search(source, program % chunks, chunks, sizes, RELU)
     for field in tl.static_range(4):
-        tl.store(partials + 4 * program.to(tl.int64) + field, bounds[field])
+        tl.store(partials + 4 * program.to(tl.int64) + field, extrema[field])
 
 
 @triton.jit
-def merged(partials, chunks):
-    bounds = partials + 4 * tl.minimum(tl.arange(0, 256), chunks - 1)
-    source_low, source_high = tl.min(tl.load(bounds)), tl.max(tl.load(bounds + 1))
-    return source_low, source_high, tl.min(tl.load(bounds + 2)), tl.max(tl.load(bounds + 3))
+def merge_chunks(partials, chunks):
+    extrema = partials + 4 * tl.minimum(tl.arange(0, 256), chunks - 1)
+    source_low, source_high = tl.min(tl.load(extrema)), tl.max(tl.load(extrema + 1))
+    return source_low, source_high, tl.min(tl.load(extrema + 2)), tl.max(tl.load(extrema + 3))
 
 
 @triton.jit
-def flat(low, high):
+def is_flat(low, high):
     tiny = tl.full((), 2.0**-1022 if low.dtype == tl.float64 else 2.0**-126, low.dtype)
     return (high - low <= 1e-5 * tl.maximum(high, -low)) | (high - low < tiny)
 
 
 @triton.jit
-def stretch(source_low, source_high, low, high):
+def min_max(source_low, source_high, low, high):
     """Min-max as an offset and a scale: 0 for a blank map, NaN for one that is not finite."""
-    blank = flat(source_low, source_high) | flat(low, high)
+    blank = is_flat(source_low, source_high) | is_flat(low, high)
     spread = tl.where(blank, 1, high - low)
     # Rounded up, so that the maximum is clamped to exactly 1.
     if low.dtype == tl.float64:
@@ -136,8 +139,8 @@ def stretch(source_low, source_high, low, high):
 
 @triton.jit
 def blend(pixel, color, alpha):
-    below = (pixel.to(tl.int32) | INTEGERS_BITS).to(tl.float32, bitcast=True)
-    above = (color.to(tl.int32) | INTEGERS_BITS).to(tl.float32, bitcast=True)
+    below = (pixel.to(tl.int32) | ROUNDING_BIAS_BITS).to(tl.float32, bitcast=True)
+    above = (color.to(tl.int32) | ROUNDING_BIAS_BITS).to(tl.float32, bitcast=True)
     return (below + alpha * (above - below)).to(tl.int32, bitcast=True).to(tl.uint8)
 
 
@@ -171,19 +174,19 @@ def render_kernel(
 
     if NORMALIZE:
         if partials is None:
-            bounds = search(source, 0, 1, sizes, RELU)
+            extrema = search(source, 0, 1, sizes, RELU)
         else:
-            bounds = merged(partials + index * chunks * 4, chunks)
-        low, scale = stretch(bounds[0], bounds[1], bounds[2], bounds[3])
+            extrema = merge_chunks(partials + index * chunks * 4, chunks)
+        low, scale = min_max(extrema[0], extrema[1], extrema[2], extrema[3])
     else:
         low, scale = 0.0, 1.0
     if blank is not None:
         tl.store(blank + index, scale == 0, program == 0)
 
-    across = tl.cdiv(STEP * width, COLUMNS)
+    column_tiles = tl.cdiv(STEP * width, COLUMNS)
     lanes = tl.arange(0, BANDS * COLUMNS)  # in 2D, gathers and stores would get different layouts
-    column = program % across * COLUMNS + lanes % COLUMNS
-    band = program // across * BANDS + lanes // COLUMNS
+    column = program % column_tiles * COLUMNS + lanes % COLUMNS
+    band = program // column_tiles * BANDS + lanes // COLUMNS
     cell, layer = band // runs % (sizes[1] + 1), band // runs // (sizes[1] + 1)
     rows = tl.cdiv(tl.cdiv(height, sizes[1]), runs)
     begin = first_in(cell, sizes[1], height) + band % runs * rows
@@ -205,7 +208,7 @@ def render_kernel(
             tl.store(result + index * positions + line * width + column, value, inside)
         else:
             opacity = tl.where(scale == scale, alpha, 0).to(tl.float32)
-            level = (255 * value.to(tl.float32) + INTEGERS).to(tl.int32, bitcast=True) & 255
+            level = (255 * value.to(tl.float32) + ROUNDING_BIAS).to(tl.int32, bitcast=True) & 255
             pixels = images + index // classes * strides[0] + line * strides[2]
             target = result + 3 * index * positions + line * (STEP * width) + column
             if INTERLEAVED:

@@ -1,27 +1,42 @@
 """`cam` and `cam_overlay`."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Literal, overload
 
 import torch
 from torch import Tensor
 
-from hpkern.ops.cam import arguments, operators, reference
+from hpkern.ops.cam import checks, colormaps, operators, reference
+from hpkern.ops.cam.checks import Size
 from hpkern.ops.cam.primitives import KERNELS
 
 if TYPE_CHECKING:
     from matplotlib.colors import Colormap
 
 
+@overload
+def cam(
+    features: Tensor, weights: Tensor, size: Size = None, relu: bool = True, normalize: bool = True,
+    *, return_blank: Literal[False] = False,
+) -> Tensor: ...  # fmt: skip
+@overload
+def cam(
+    features: Tensor, weights: Tensor, size: Size = None, relu: bool = True, normalize: bool = True,
+    *, return_blank: Literal[True],
+) -> tuple[Tensor, Tensor]: ...  # fmt: skip
+@overload
+def cam(
+    features: Tensor, weights: Tensor, size: Size = None, relu: bool = True, normalize: bool = True,
+    *, return_blank: bool,
+) -> Tensor | tuple[Tensor, Tensor]: ...  # fmt: skip
 def cam(
     features: Tensor,
     weights: Tensor,
-    size: int | Sequence[int] | None = None,
+    size: Size = None,
     relu: bool = True,
     normalize: bool = True,
     *,
     return_blank: bool = False,
-) -> Any:
+) -> Tensor | tuple[Tensor, Tensor]:
     """Class activation maps: minmax(resize(relu(Σ_c weights[n, k, c] · features[n, c]))).
 
     Args:
@@ -40,11 +55,7 @@ def cam(
         is the signed sum, which is differentiable in both inputs. Any other map is for display,
         and differentiating it raises.
     """
-    arguments.check_tensors(features=features, weights=weights)
-    if isinstance(size, int):
-        size = (size,) * (features.dim() - 2)
-    elif not (size is None or isinstance(size, (tuple, list))):  # a cache checks the usual sizes
-        size = arguments.plan(features, weights, size).maps[2:]
+    checks.check_are_tensors(features=features, weights=weights)
     backend = KERNELS.select(features.device)
     if backend == "reference":
         return reference.cam(features, weights, size, relu, normalize, return_blank=return_blank)
@@ -52,6 +63,7 @@ def cam(
         raw = operators.weighted_sum(features, weights, backend)
         return (raw, raw.new_zeros(raw.shape[:2], dtype=torch.bool)) if return_blank else raw
     operator = operators.flagged_maps if return_blank else operators.display_maps
+    size = checks.size_per_axis(size, features)
     return operator(features, weights, size, bool(relu), bool(normalize), backend)
 
 
@@ -77,13 +89,9 @@ def cam_overlay(
     Returns:
         (N, K, 3, *size) uint8, channels-last in memory if the images are.
     """
-    arguments.check_tensors(images=images, features=features, weights=weights)
+    checks.check_are_tensors(images=images, features=features, weights=weights)
     backend = KERNELS.select(features.device)
     if backend == "reference":
         return reference.cam_overlay(images, features, weights, colormap, alpha)
-    name, table = (
-        (colormap, None)
-        if isinstance(colormap, str)
-        else ("", arguments.color_table(colormap, features.device))
-    )
-    return operators.overlays(images, features, weights, name, table, float(alpha), backend)
+    table = colormaps.color_table(colormap, features.device)
+    return operators.overlays(images, features, weights, "", table, float(alpha), backend)
