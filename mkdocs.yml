@@ -45,6 +45,7 @@ nav:
       - departures.md
   - Reference:
       - api.md
+      - commands.md
       - benchmarks.md
       - install.md
       - development.md

@@ -124,6 +124,7 @@ def on_each_backend(
     return [
         Contender(f"{name} ({backend})", function, bytes_moved, prepare, backend)
         for backend in kernels.available(torch.device(device))
+        if (backend, device) != ("triton", "cpu")  # its interpreter is for tests, and takes minutes
     ]
 
 
