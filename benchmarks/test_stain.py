@@ -13,7 +13,7 @@ import torch
 
 from hpkern.bench import report, stain
 from hpkern.bench.harness import Contender
-from hpkern.ops.color.arguments import HED_STAINS
+from hpkern.ops.color.functional import HED_STAINS
 from hpkern.stain import GROUPS
 
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"

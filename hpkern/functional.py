@@ -2,7 +2,7 @@
 
 from hpkern.ops.bpca.functional import bpca_pool2d, bpca_pool3d, bpca_unpool2d, bpca_unpool3d
 from hpkern.ops.cam.functional import cam, cam_overlay
-from hpkern.ops.color.function import combine_stains, hed_jitter, hsv_jitter, separate_stains
+from hpkern.ops.color.functional import combine_stains, hed_jitter, hsv_jitter, separate_stains
 from hpkern.ops.norm.functional import group_norm_act
 
 __all__ = [

@@ -16,7 +16,7 @@ constexpr int kRadius = 3, kWindow = 2 * kRadius + 1;
 int64_t padded(int64_t width) { return ceil_div(width, 2 * kLanes) * 2 * kLanes; }
 
 // Threefry-2x32 with 13 rounds (Salmon et al. 2011), which turns a counter into random bits.
-HPKERN_INLINE void scramble(Words& a, Words& b, uint64_t seed) {
+HPKERN_INLINE void threefry(Words& a, Words& b, uint64_t seed) {
   constexpr int kRotations[] = {13, 15, 26, 6, 17, 29, 16, 24};
   const uint32_t low = seed, high = seed >> 32, keys[] = {low, high, low ^ high ^ 0x1bd11bda};
 #pragma GCC unroll 13
@@ -27,14 +27,15 @@ HPKERN_INLINE void scramble(Words& a, Words& b, uint64_t seed) {
   }
 }
 
-// Fills padded(width) values, by the method of Box and Muller. In one loop, the chain of dependent
-// instructions would be too long for iterations to overlap.
-void draw_line(float* line, int64_t width, uint64_t seed, uint32_t number) {
+// Fills padded(width) values with standard normal noise, by the method of Box and Muller. It takes
+// two loops, because in one the chain of dependent instructions would be too long for the
+// processor to overlap iterations.
+void draw_noise(float* line, int64_t width, uint64_t seed, uint32_t line_index) {
   Words lanes;
   for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane;
   for (int64_t x = 0; x < width; x += 2 * kLanes) {
-    Words a = lanes + uint32_t(x / 2), b = Words{} + number;
-    scramble(a, b, seed);
+    Words a = lanes + uint32_t(x / 2), b = Words{} + line_index;
+    threefry(a, b, seed);
     simd::store(line + x, (Floats)a);
     simd::store(line + x + kLanes, (Floats)b);
   }
@@ -94,38 +95,38 @@ struct Blur {
   }
 };
 
-// One image's steps.
-struct Steps {
+// One image's parameters.
+struct Parameters {
   float brightness, contrast, luma, noise;
   Blur blur;
   uint64_t seed;
 };
 
 // All steps but the blur along y. `scratch` has room for the line and the blur's reach around it.
-void change_line(const Steps steps, const float* source, int64_t width, uint32_t number,
-                 float* scratch, float* target) {
-  draw_line(target, width, steps.seed, number);
+void degrade_line(const Parameters own, const float* source, int64_t width, uint32_t line_index,
+                  float* scratch, float* target) {
+  draw_noise(target, width, own.seed, line_index);
   std::copy_n(source, width, scratch);
-  const float shift = steps.luma * (1 - steps.contrast);
+  const float shift = own.luma * (1 - own.contrast);
   for (int64_t x = 0; x < width; x += kLanes) {
-    Floats value = Math::saturate(steps.brightness * simd::load<kLanes>(scratch + x));
-    value = Math::saturate(steps.contrast * value + shift);
-    simd::store(scratch + x, Math::saturate(value + steps.noise * simd::load<kLanes>(target + x)));
+    Floats value = Math::saturate(own.brightness * simd::load<kLanes>(scratch + x));
+    value = Math::saturate(own.contrast * value + shift);
+    simd::store(scratch + x, Math::saturate(value + own.noise * simd::load<kLanes>(target + x)));
   }
   std::fill_n(scratch - kRadius, kRadius, scratch[0]);
   std::fill_n(scratch + width, kRadius, scratch[width - 1]);
   for (int64_t x = 0; x < width; x += kLanes) {
-    simd::store(target + x, steps.blur([&](int i) { return scratch + x + i; }));
+    simd::store(target + x, own.blur([&](int i) { return scratch + x + i; }));
   }
 }
 
-void degrade_band(const Steps steps, const Tensor& colours, const View& out, int64_t image,
+void degrade_band(const Parameters own, const Tensor& colours, const View& out, int64_t image,
                   int64_t top, int64_t bottom) {
   const int64_t height = colours.size[2], width = colours.size[3], stride = padded(width);
   std::vector<Floats> storage((3 * kWindow + 1) * stride / kLanes + 2);
   float* const ring = reinterpret_cast<float*>(storage.data());
   float* const scratch = ring + 3 * kWindow * stride + kLanes;
-  const auto held = [&](int64_t row) {
+  const auto ring_row = [&](int64_t row) {
     return ring + std::clamp<int64_t>(row, 0, height - 1) % kWindow * 3 * stride;
   };
 
@@ -134,18 +135,18 @@ void degrade_band(const Steps steps, const Tensor& colours, const View& out, int
     for (; next <= row + kRadius && next < height; ++next) {
       for (int c = 0; c < 3; ++c) {
         const int64_t line = c * height + next;
-        change_line(steps, colours.as<float>() + (3 * height * image + line) * width, width, line,
-                    scratch, held(next) + c * stride);
+        degrade_line(own, colours.as<float>() + (3 * height * image + line) * width, width, line,
+                     scratch, ring_row(next) + c * stride);
       }
     }
     const float* rows[kWindow];
-    for (int i = 0; i < kWindow; ++i) rows[i] = held(row + i - kRadius);
+    for (int i = 0; i < kWindow; ++i) rows[i] = ring_row(row + i - kRadius);
     for (int64_t left = 0; left < width; left += Tile::kPixels) {
       tile.count = std::min<int64_t>(Tile::kPixels, width - left);
       for (int c = 0; c < 3; ++c) {
         for (int at = 0; at < tile.count; at += kLanes) {
           const auto address = [&](int i) { return rows[kRadius + i] + c * stride + left + at; };
-          simd::store(tile.planes[c] + at, Math::saturate(steps.blur(address)));
+          simd::store(tile.planes[c] + at, Math::saturate(own.blur(address)));
         }
       }
       tile.write(out, image, row * width + left);
@@ -169,20 +170,9 @@ void degrade(const Launch& launch, const Tensor& colours, const Tensor& out,
     const auto of = [&](const Tensor& values) { return values ? values.as<float>()[image] : 1; };
     const float* mean = &means[3 * image];
     const float luma = 0.299f * mean[0] + 0.587f * mean[1] + 0.114f * mean[2];
-    const Steps steps = {of(brightness), of(contrast),   luma,
-                         of(noise),      Blur(of(blur)), seeds.as<uint64_t>()[image]};
-    degrade_band(steps, colours, View(out), image, top, bottom);
-  });
-}
-
-void normal(const Launch& launch, const Tensor& out, const Tensor& seeds) {
-  const int64_t height = out.size[2], width = out.size[3];
-  for_each_band(launch, out, 2, [&](int64_t image, int64_t top, int64_t bottom) {
-    std::vector<float> drawn(padded(width));
-    for (int64_t line = 3 * top; line < 3 * bottom; ++line) {
-      draw_line(drawn.data(), width, seeds.as<uint64_t>()[image], line);
-      std::copy_n(drawn.data(), width, out.as<float>() + (3 * height * image + line) * width);
-    }
+    const Parameters own = {of(brightness), of(contrast),   luma,
+                            of(noise),      Blur(of(blur)), seeds.as<uint64_t>()[image]};
+    degrade_band(own, colours, View(out), image, top, bottom);
   });
 }
 

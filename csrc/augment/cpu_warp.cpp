@@ -12,8 +12,8 @@ namespace {
 
 using namespace color;
 
-// Normal noise at every eighth pixel, smoothed with a Gaussian: along x for a band's rows of knots
-// at once, and along y when a displacement is asked for.
+// The elastic displacements: normal noise at every eighth pixel (the knots), smoothed with a
+// Gaussian. The constructor smooths along x for all of a band's knots, and `at` smooths along y.
 class Field {
   static constexpr int kSpacing = 8, kMargin = 40;
   static constexpr int kTaps = 12;  // further knots would move a pixel by less than 1e-4
@@ -24,7 +24,7 @@ class Field {
       : first_(top / kSpacing),
         rows_((bottom - 1) / kSpacing + kTaps - first_),
         stride_(ceil_div(width, 16) * 16),
-        spread_(2 * rows_ * stride_) {
+        smoothed_(2 * rows_ * stride_) {
     for (int tap = 0; tap < kTaps; ++tap) {
       for (int phase = 0; phase < kSpacing; ++phase) {
         const float distance = (phase + kMargin - kSpacing * tap) / sigma;
@@ -42,14 +42,14 @@ class Field {
           for (int tap = 0; tap < std::min<int64_t>(kTaps, knots.size[3] - cell); ++tap) {
             sum += noise[cell + tap] * simd::load<kSpacing>(weights_[tap]);
           }
-          simd::store(&spread_[index(component, row, cell * kSpacing)], amplitude * sum);
+          simd::store(&smoothed_[index(component, row, cell * kSpacing)], amplitude * sum);
         }
       }
     }
   }
 
   HPKERN_INLINE Floats at(int component, int64_t y, int64_t x) const {
-    const float* column = &spread_[index(component, y / kSpacing - first_, x)];
+    const float* column = &smoothed_[index(component, y / kSpacing - first_, x)];
     Floats sums[2] = {};
     for (int tap = 0; tap < kTaps; ++tap) {
       sums[tap % 2] += weights_[tap][y % kSpacing] * simd::load<kLanes>(column + tap * stride_);
@@ -63,14 +63,15 @@ class Field {
   }
 
   const int64_t first_, rows_, stride_;
-  std::vector<float> spread_;
+  std::vector<float> smoothed_;
   float weights_[kTaps][kSpacing];
 };
 
-// For a tile's pixels, the sample before each along one axis of the source, and the next's share.
+// Linear interpolation along one axis of the source, for each pixel of a tile: the index of the
+// lower sample, and the weight of the upper one. Coordinates are reflected at the borders.
 struct Taps {
   alignas(simd::kBytes) int32_t lower[Tile::kPixels];
-  alignas(simd::kBytes) float share[Tile::kPixels];
+  alignas(simd::kBytes) float fraction[Tile::kPixels];
 
   HPKERN_INLINE void set(int at, Floats from_centre, float length) {
     const Floats from_edge = from_centre + 0.5f * length;
@@ -79,10 +80,10 @@ struct Taps {
         Math::clamp(Math::abs(from_edge - 2 * length * periods) - 0.5f, 0, length - 1);
     const auto whole = simd::convert<int32_t>(Math::clamp(place, 0, std::max(length - 2, 0.0f)));
     simd::store(lower + at, whole);
-    simd::store(share + at, place - simd::convert<float>(whole));
+    simd::store(fraction + at, place - simd::convert<float>(whole));
   }
 
-  int64_t nearest(int at) const { return lower[at] + (share[at] > 0.5f); }
+  int64_t nearest(int at) const { return lower[at] + (fraction[at] > 0.5f); }
 };
 
 // Values are fetched one by one, as they are stored, and converted as vectors afterwards.
@@ -102,14 +103,14 @@ void sample(const Tensor& images, int64_t image, const Taps& x, const Taps& y, T
       for (int i = 0; i < 4; ++i) corners[c][i][at] = sources[i][offsets[at]];
     }
   }
-  const auto lerp = [](Floats a, Floats b, const float* share)
-                        HPKERN_INLINE_LAMBDA { return a + (b - a) * simd::load<kLanes>(share); };
+  const auto lerp = [](Floats a, Floats b, const float* fraction)
+                        HPKERN_INLINE_LAMBDA { return a + (b - a) * simd::load<kLanes>(fraction); };
   for (int c = 0; c < 3; ++c) {
     for (int at = 0; at < count; at += kLanes) {
       Floats v[4];
       for (int i = 0; i < 4; ++i) v[i] = Math::saturate(pixels::load<kLanes>(corners[c][i] + at));
-      simd::store(tile.planes[c] + at, lerp(lerp(v[0], v[1], x.share + at),
-                                            lerp(v[2], v[3], x.share + at), y.share + at));
+      simd::store(tile.planes[c] + at, lerp(lerp(v[0], v[1], x.fraction + at),
+                                            lerp(v[2], v[3], x.fraction + at), y.fraction + at));
     }
   }
 }
@@ -117,8 +118,8 @@ void sample(const Tensor& images, int64_t image, const Taps& x, const Taps& y, T
 }  // namespace
 
 void warp(const Launch& launch, const Tensor& images, const Tensor& colours, const Tensor& nearest,
-          const Tensor& choices, const Tensor& zoom, const Tensor& knots, const Tensor& strength,
-          const Tensor& sigma) {
+          const Tensor& orientations, const Tensor& zoom, const Tensor& knots,
+          const Tensor& strength, const Tensor& sigma) {
   const View target(colours);
   const int64_t height = colours.size[2], width = colours.size[3];
   Floats lanes;
@@ -127,9 +128,10 @@ void warp(const Launch& launch, const Tensor& images, const Tensor& colours, con
   for_each_band(launch, colours, 4, [&](int64_t image, int64_t top, int64_t bottom) {
     const Field field(knots, image, strength.as<float>()[image], sigma.as<float>()[image], top,
                       bottom, width);
-    const bool *choice = choices.as<bool>() + 3 * image, transpose = choice[2];
-    const float step_y = (choice[0] ? -1 : 1) / zoom.as<float>()[image];
-    const float step_x = (choice[1] ? -1 : 1) / zoom.as<float>()[image];
+    const Orientation orientation = orientations.as<Orientation>()[image];
+    const bool transpose = orientation.transpose && height == width;
+    const float step_y = (orientation.flip_rows ? -1 : 1) / zoom.as<float>()[image];
+    const float step_x = (orientation.flip_columns ? -1 : 1) / zoom.as<float>()[image];
     Taps x, y;
     Tile tile;
     for (int64_t row = top; row < bottom; ++row) {
@@ -146,9 +148,9 @@ void warp(const Launch& launch, const Tensor& images, const Tensor& colours, con
         dispatch_pixels(images.dtype, [&]<class T>() { sample<T>(images, image, x, y, tile); });
         tile.write(target, image, row * width + left);
         if (!nearest) continue;
-        int64_t* numbers = nearest.as<int64_t>() + (image * height + row) * width + left;
+        int64_t* indices = nearest.as<int64_t>() + (image * height + row) * width + left;
         for (int at = 0, end = tile.count; at < end; ++at) {
-          numbers[at] = y.nearest(at) * images.size[3] + x.nearest(at);
+          indices[at] = y.nearest(at) * images.size[3] + x.nearest(at);
         }
       }
     }

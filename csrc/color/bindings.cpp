@@ -7,8 +7,7 @@ namespace pybind11::detail {
 // A struct of floats, from a flat tuple.
 template <class Floats>
   requires std::is_same_v<Floats, hpkern::color::StainSpace> ||
-           std::is_same_v<Floats, hpkern::color::Scaling> ||
-           std::is_same_v<Floats, hpkern::color::Fade>
+           std::is_same_v<Floats, hpkern::color::Scaling>
 struct type_caster<Floats> {
   PYBIND11_TYPE_CASTER(Floats, const_name("tuple[float, ...]"));
 
@@ -35,11 +34,12 @@ LogAffineBatch batch_of(Arg alpha, Arg beta, Arg matrix, const StainSpace& space
   return {alpha.as<float>(), beta.as<float>(), matrix.as<float>(), space};
 }
 
-bool log_affine(Launch launch, Arg images, Arg out, Arg alpha, Arg beta, Arg matrix, Arg bound,
-                const StainSpace& space, const Scaling& scaling) {
+// `bound` and `gamuts` are given together or not at all.
+void log_affine(Launch launch, Arg images, Arg out, Arg in_range, Arg alpha, Arg beta, Arg matrix,
+                Arg bound, Arg gamuts, const StainSpace& space, const Scaling& scaling) {
   const LogAffineBatch batch = batch_of(alpha, beta, matrix, space);
-  return map_images(launch, images, out,
-                    bound ? AnyBatch(BoundedBatch{batch, bound.as<float>()}) : batch, scaling);
+  const BoundedBatch bounded = {batch, bound.as<float>(), gamuts.as<Gamut>()};
+  map_images(launch, images, out, in_range, bound ? AnyBatch(bounded) : batch, scaling);
 }
 
 void backward(Launch launch, Arg images, Arg grad_out, Arg grad_images, Arg partials, Arg alpha,
@@ -48,9 +48,10 @@ void backward(Launch launch, Arg images, Arg grad_out, Arg grad_images, Arg part
                       batch_of(alpha, beta, {}, space), scaling, tile);
 }
 
-bool hsv(Launch launch, Arg images, Arg out, Arg hue, Arg saturation, const Scaling& scaling) {
-  return map_images(launch, images, out, HsvBatch{hue.as<float>(), saturation.as<float>()},
-                    scaling);
+void hsv(Launch launch, Arg images, Arg out, Arg in_range, Arg hue, Arg saturation,
+         const Scaling& scaling) {
+  const HsvBatch batch = {hue.as<float>(), saturation.as<float>()};
+  map_images(launch, images, out, in_range, batch, scaling);
 }
 
 }  // namespace
@@ -60,9 +61,12 @@ void hpkern::bind_color(pybind11::module_ module) {
   module.def("log_affine", &color::log_affine, WithoutGil());
   module.def("log_affine_backward", &color::backward, WithoutGil());
   module.def("hsv", &color::hsv, WithoutGil());
-  if (!color::separate) return;
-  module.def("separate", &color::separate, WithoutGil());
-  module.def("combine", &color::combine, WithoutGil());
-  module.def("chain", &color::chain, WithoutGil());
-  module.def("paint", &color::paint, WithoutGil());
+  if (!color::separate_stains) return;
+  module.def("separate_stains", &color::separate_stains, WithoutGil());
+  module.def("combine_stains", &color::combine_stains, WithoutGil());
+  module.def("rgb_to_lab", &color::rgb_to_lab, WithoutGil());
+  module.def("lab_affine", &color::lab_affine, WithoutGil());
+  module.def("gamut_weights", &color::gamut_weights, WithoutGil());
+  module.def("gamut_counts", &color::gamut_counts, WithoutGil());
+  module.def("gamut_blend", &color::gamut_blend, WithoutGil());
 }

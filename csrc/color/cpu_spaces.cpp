@@ -1,4 +1,4 @@
-// The changes of colour space, which only the CPU has kernels for.
+// Conversions to and from stain amounts and CIELAB.
 #include "color/cpu_tiles.h"
 
 namespace hpkern::color {
@@ -11,106 +11,125 @@ HPKERN_INLINE Rgb<Floats> times(const Rgb<Floats>& x, const float (&matrix)[3][3
   return y;
 }
 
-struct Mix {
-  float matrix[3][3], bias[3];
-};
-
-struct Curve {
-  float exponent, knee, slope;
-};
-
-void apply(const Mix mix, const Tile& source, Tile& target) {
-  for (int at = 0; at < source.count; at += kLanes) {
-    const Rgb<Floats> y = times(source.get(at), mix.matrix);
-    target.set(at, {y[0] + mix.bias[0], y[1] + mix.bias[1], y[2] + mix.bias[2]});
-  }
+// Replaces each pixel x of the tile with function(x).
+template <class Function>
+HPKERN_INLINE void transform(Tile& tile, Function function) {
+  for (int at = 0; at < tile.count; at += kLanes) tile.set(at, function(tile.get(at)));
 }
 
-void apply(const Curve curve, float* plane, int count) {
+// Above the knee y = scale * (x + offset)^exponent + bias. Below it y follows a straight line.
+// The transfer functions of sRGB and of CIELAB both have this form.
+struct Curve {
+  float knee, slope, exponent, offset = 0, scale = 1, bias = 0;
+};
+
+constexpr float kLabKnee = 6.0f / 29, kLabSlope = 3 * kLabKnee * kLabKnee;
+constexpr Curve kCubeRoot = {kLabKnee * kLabKnee * kLabKnee, 1 / kLabSlope, 1.0f / 3};
+constexpr Curve kDecodeSrgb = {0.04045f, 1 / 12.92f, 2.4f, 0.055f, 0.879415461f};  // 1.055^-2.4
+constexpr Curve kEncodeSrgb = {0.04045f / 12.92f, 12.92f, 1 / 2.4f, 0, 1.055f, -0.055f};
+
+// Between linear sRGB and X, Y and Z, each divided by its value for white.
+constexpr float kToXyz[3][3] = {{0.4124f / 0.9505f, 0.2126f, 0.0193f / 1.089f},
+                                {0.3576f / 0.9505f, 0.7152f, 0.1192f / 1.089f},
+                                {0.1805f / 0.9505f, 0.0722f, 0.9505f / 1.089f}};
+constexpr float kFromXyz[3][3] = {{3.08021452f, -0.920968644f, 0.0529524695f},
+                                  {-1.53720797f, 1.87575606f, -0.204021051f},
+                                  {-0.543006544f, 0.0452125835f, 1.15106858f}};
+
+// Two loops, for the reason that take_logs gives.
+HPKERN_INLINE void apply(const Curve curve, Tile& tile) {
   const Floats knee = Floats{} + curve.knee;
   Floats logs[Tile::kPixels / kLanes];
-  for (int at = 0; at < count; at += kLanes) {
-    logs[at / kLanes] =
-        curve.exponent * Math::log2(Math::max(simd::load<kLanes>(plane + at), knee));
-  }
-  for (int at = 0; at < count; at += kLanes) {
-    const Floats below = Math::min(simd::load<kLanes>(plane + at), knee) - knee;
-    simd::store(plane + at, Math::exp2(logs[at / kLanes]) + curve.slope * below);
+  for (float* plane : tile.planes) {
+    for (int at = 0; at < tile.count; at += kLanes) {
+      const Floats above = Math::max(simd::load<kLanes>(plane + at), knee);
+      logs[at / kLanes] = curve.exponent * Math::log2(above + curve.offset);
+    }
+    for (int at = 0; at < tile.count; at += kLanes) {
+      const Floats below = Math::min(simd::load<kLanes>(plane + at), knee) - knee;
+      const Floats power = curve.scale * Math::exp2(logs[at / kLanes]) + curve.bias;
+      simd::store(plane + at, power + curve.slope * below);
+    }
   }
 }
 
-void fade_in(const Tile& changed, const Fade fade, Tile& tile) {
-  const float steepness = 1 / (fade.to - fade.from);
-  for (int at = 0; at < tile.count; at += kLanes) {
-    Rgb<Floats> x = tile.get(at);
-    const Floats weight = Math::saturate((fade.to - x[1]) * steepness);
-    for (int c = 0; c < 3; ++c) x[c] += weight * (Math::saturate(changed.get(at)[c]) - x[c]);
-    tile.set(at, x);
+// From sRGB to the cube roots of X, Y and Z, of which L*, a* and b* are differences.
+void to_roots(Tile& tile) {
+  apply(kDecodeSrgb, tile);
+  transform(tile, [](Rgb<Floats> x) { return times(x, kToXyz); });
+  apply(kCubeRoot, tile);
+}
+
+HPKERN_INLINE Rgb<Floats> roots_to_lab(const Rgb<Floats>& root) {
+  return {116.0f * root[1] - 16.0f, 500.0f * (root[0] - root[1]), 200.0f * (root[1] - root[2])};
+}
+
+HPKERN_INLINE Rgb<Floats> lab_to_linear(const Rgb<Floats>& lab) {
+  const Floats y = (lab[0] + 16.0f) * (1.0f / 116);
+  Rgb<Floats> xyz = {y + lab[1] * (1.0f / 500), y, y - lab[2] * (1.0f / 200)};
+  for (int c = 0; c < 3; ++c) {
+    const Floats above = Math::max(xyz[c], Floats{} + kLabKnee);
+    xyz[c] = above * above * above + kLabSlope * (xyz[c] - above);
   }
+  return times(xyz, kFromXyz);
 }
 
 }  // namespace
 
-bool separate(const Launch& launch, const Tensor& images, const Tensor& amounts,
-              const StainSpace& space) {
+void separate_stains(const Launch& launch, const Tensor& images, const Tensor& out,
+                     const Tensor& in_range, const StainSpace& space) {
   const auto change = [space](Tile& tile) {
     take_logs(tile, space.offset, tile);
-    for (int at = 0; at < tile.count; at += kLanes) {
-      Rgb<Floats> density = tile.get(at);
-      for (int c = 0; c < 3; ++c) density[c] = (space.log2_white - density[c]) * kLn2;
-      tile.set(at, times(density, space.unmix));
-    }
+    transform(tile, [space](Rgb<Floats> log) {
+      for (int c = 0; c < 3; ++c) log[c] = (space.log2_white - log[c]) * kLn2;
+      return times(log, space.unmix);
+    });
   };
-  return map_colours(launch, images, amounts, [&](int64_t) { return change; });
+  map_colours(launch, images, out, in_range, [&](int64_t) { return change; });
 }
 
-void combine(const Launch& launch, const Tensor& amounts, const Tensor& out,
-             const StainSpace& space) {
-  const auto change = [space](Tile& tile) {
-    for (int at = 0; at < tile.count; at += kLanes) {
-      Rgb<Floats> y = times(tile.get(at), space.mix);
-      for (int c = 0; c < 3; ++c) {
-        const Floats exponent = Math::clamp(space.log2_white - kLog2E * y[c], -64, 64);
-        y[c] = y[c] == y[c] ? Math::saturate(Math::exp2(exponent) - space.offset) : y[c];
-      }
-      tile.set(at, y);
-    }
-  };
-  map_tiles(launch, amounts, out, [&](int64_t) { return change; });
-}
-
-bool chain(const Launch& launch, const Tensor& images, const Tensor& out, const Tensor& mixes,
-           const Tensor& curves, const Fade& fade) {
-  const int64_t steps = curves.size[0];
-  return map_colours(launch, images, out, [&](int64_t image) {
-    return [&, own = mixes.as<Mix>() + image * (steps + 1)](Tile& tile) {
-      Tile changed;
-      changed.count = tile.count;
-      apply(own[0], tile, changed);
-      for (int64_t step = 0; step < steps; ++step) {
-        for (float* plane : changed.planes) apply(curves.as<Curve>()[step], plane, tile.count);
-        apply(own[step + 1], changed, changed);
-      }
-      fade_in(changed, fade, tile);
+void combine_stains(const Launch& launch, const Tensor& amounts, const Tensor& out,
+                    const StainSpace& space) {
+  const View target(out);
+  for_each_tile(launch, amounts, [&](int64_t image) {
+    return [&, image](Tile& tile) {
+      transform(tile, [space](Rgb<Floats> amount) {
+        Rgb<Floats> y = times(amount, space.mix);
+        for (int c = 0; c < 3; ++c) {
+          const Floats exponent = Math::clamp(space.log2_white - kLog2E * y[c], -64, 64);
+          const auto is_number = y[c] == y[c];
+          y[c] = is_number ? Math::saturate(Math::exp2(exponent) - space.offset) : y[c];
+        }
+        return y;
+      });
+      tile.write(target, image, tile.start);
     };
   });
 }
 
-bool paint(const Launch& launch, const Tensor& images, const Tensor& out, const Tensor& logits,
-           const Fade& fade) {
-  const View painted(logits);
-  return map_colours(launch, images, out, [&](int64_t image) {
+void rgb_to_lab(const Launch& launch, const Tensor& images, const Tensor& out) {
+  map_colours(launch, images, out, {}, [](int64_t) {
+    return [](Tile& tile) {
+      to_roots(tile);
+      transform(tile, [](Rgb<Floats> root) { return roots_to_lab(root); });
+    };
+  });
+}
+
+void lab_affine(const Launch& launch, const Tensor& images, const Tensor& out, const Tensor& gain,
+                const Tensor& shift, const Tensor& gamuts) {
+  map_colours(launch, images, out, {}, [&](int64_t image) {
     return [&, image](Tile& tile) {
-      Tile changed;
-      changed.read(painted, image, tile.start);
-      for (int at = 0; at < tile.count; at += kLanes) {
-        Rgb<Floats> y = changed.get(at);
-        for (int c = 0; c < 3; ++c) {
-          y[c] = 1.0f / (1.0f + Math::exp2(Math::clamp(-2 * kLog2E * y[c], -64, 64)));
-        }
-        changed.set(at, y);
-      }
-      fade_in(changed, fade, tile);
+      const auto gains = gain.as<Rgb<float>>()[image], shifts = shift.as<Rgb<float>>()[image];
+      Tile changed = tile;
+      to_roots(changed);
+      transform(changed, [gains, shifts](Rgb<Floats> root) {
+        Rgb<Floats> lab = roots_to_lab(root);
+        for (int c = 0; c < 3; ++c) lab[c] = lab[c] * gains[c] + shifts[c];
+        return lab_to_linear(lab);
+      });
+      apply(kEncodeSrgb, changed);
+      blend_within(gamuts.as<Gamut>()[image], changed, tile);
     };
   });
 }

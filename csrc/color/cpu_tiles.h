@@ -1,5 +1,6 @@
-// Threads take stretches of an image, a tile at a time: convert, map in place, convert back. Memory
-// sees one read and one write of each byte. Arithmetic is float32.
+// The loop that the CPU's colour kernels share. A task is a few consecutive tiles of one image.
+// Each tile is converted to float32, changed in L1 and converted back, so memory sees one read and
+// one write of each byte.
 #pragma once
 
 #include <atomic>
@@ -10,14 +11,14 @@
 
 namespace hpkern::color {
 
-inline constexpr int kStretch = 8 * Tile::kPixels;
+inline constexpr int kPixelsPerTask = 8 * Tile::kPixels;
 
-// Pixels count this many times towards the work that justifies another thread.
-inline constexpr int kCost = 3;
+// A pixel counts as this many elements towards the work that justifies another thread.
+inline constexpr int kWorkPerPixel = 3;
 
 // Clamps to [0, 1]. Returns whether all values were within [-0.5, 1.5].
 inline bool saturate(Tile& tile) {
-  Words distance = {};  // as integers, sizes keep their order and NaN is the largest
+  Words distance = {};  // Compared as integers, magnitudes keep their order and NaN is the largest.
   for (int at = 0; at < tile.count; at += kLanes) {
     Rgb<Floats> x = tile.get(at);
     for (int c = 0; c < 3; ++c) {
@@ -29,8 +30,8 @@ inline bool saturate(Tile& tile) {
   return simd::largest(distance) <= 0x3f800000;
 }
 
-// A loop of its own: with the rest of a map, the chain of dependent instructions would be too long
-// for iterations to overlap.
+// The logarithms get a loop of their own. Together with the rest of a map, the chain of dependent
+// instructions would be too long for the processor to overlap iterations.
 inline void take_logs(const Tile& tile, float offset, Tile& logs) {
   const auto fill = [&](auto log) {
     for (int at = 0; at < tile.count; at += kLanes) {
@@ -42,37 +43,45 @@ inline void take_logs(const Tile& tile, float offset, Tile& logs) {
   fill([offset](Floats x) { return Math::log2(x + offset); });
 }
 
-// Reads each tile, changes it with the function that change_for(image) returns, and writes it.
-template <class ChangeFor>
-void map_tiles(const Launch& launch, const Tensor& images, const Tensor& out,
-               ChangeFor change_for) {
-  const View source(images), target(out);
-  const int64_t count = images.size[0], stretches = ceil_div(source.pixels, kStretch);
-  parallel_for(launch, count * stretches, kCost * count * source.pixels, [&](int64_t task) {
-    const int64_t image = task / stretches, begin = task % stretches * kStretch;
-    const int64_t end = std::min(begin + kStretch, source.pixels);
-    const auto change = change_for(image);
+// Moves each colour of `tile` towards its `changed` colour, by its weight in the gamut.
+inline void blend_within(const Gamut gamut, const Tile& changed, Tile& tile) {
+  for (int at = 0; at < tile.count; at += kLanes) {
+    tile.set(at, gamut.blend<Math>(tile.get(at), saturate<Math>(changed.get(at))));
+  }
+}
+
+// Reads each tile, and hands it to the function that visitor_for(image) returns.
+template <class VisitorFor>
+void for_each_tile(const Launch& launch, const Tensor& images, VisitorFor visitor_for) {
+  const View source(images);
+  const int64_t count = images.size[0], tasks = ceil_div(source.pixels, kPixelsPerTask);
+  parallel_for(launch, count * tasks, kWorkPerPixel * count * source.pixels, [&](int64_t task) {
+    const int64_t image = task / tasks, begin = task % tasks * kPixelsPerTask;
+    const int64_t end = std::min(begin + kPixelsPerTask, source.pixels);
+    const auto visit = visitor_for(image);
     Tile tile;
     for (int64_t first = begin; first < end; first += Tile::kPixels) {
       tile.read(source, image, first);
-      change(tile);
-      tile.write(target, image, first);
+      visit(tile);
     }
   });
 }
 
-// The same for colours, which are clamped first. Returns whether all were in range.
+// Clamps each tile, changes it in place with the function that change_for(image) returns, and
+// writes it to `out`.
 template <class ChangeFor>
-bool map_colours(const Launch& launch, const Tensor& images, const Tensor& out,
-                 ChangeFor change_for) {
-  std::atomic<bool> in_range = true;
-  map_tiles(launch, images, out, [&](int64_t image) {
-    return [&, change = change_for(image)](Tile& tile) {
-      if (images.dtype != DType::kUInt8 && !saturate(tile)) in_range = false;
+void map_colours(const Launch& launch, const Tensor& images, const Tensor& out,
+                 const Tensor& in_range, ChangeFor change_for) {
+  const View target(out);
+  std::atomic<bool> all_in_range = true;
+  for_each_tile(launch, images, [&](int64_t image) {
+    return [&, image, change = change_for(image)](Tile& tile) {
+      if (images.dtype != DType::kUInt8 && !saturate(tile)) all_in_range = false;
       change(tile);
+      tile.write(target, image, tile.start);
     };
   });
-  return in_range;
+  if (in_range && !all_in_range) *in_range.as<int32_t>() = 0;
 }
 
 }  // namespace hpkern::color

@@ -1,6 +1,6 @@
-// A block takes consecutive pixels of one image, and a thread groups of P neighbours, which it
-// moves as three packs: one per channel if planar, a third of the group each if interleaved. Each
-// byte is read once and written once. Arithmetic is float32.
+// A block takes consecutive pixels of one image. A thread takes groups of P neighbours, and moves
+// each group in three wide accesses: one per channel if the image is planar, or one per third of
+// the group if it is interleaved. Each byte is read once and written once. Arithmetic is float32.
 #include <algorithm>
 
 #include "color/kernels.h"
@@ -97,18 +97,18 @@ struct Group {
   __device__ __forceinline__ void write(const View& view, const Span& span, int pixel) const {
     T* const target = locate(view, span, pixel);
     if constexpr (L == Layout::kInterleaved) {
-      // Lanes trade packs, so that each instruction writes whole sectors.
-      __shared__ Third traded[3 * kThreads];
+      // The lanes exchange thirds through shared memory, so that the stores are coalesced.
+      __shared__ Third exchanged[3 * kThreads];
       const int lane = threadIdx.x % kWarp;
       __syncwarp();
 #pragma unroll
-      for (int k = 0; k < 3; ++k) traded[3 * threadIdx.x + k] = thirds[k];
+      for (int k = 0; k < 3; ++k) exchanged[3 * threadIdx.x + k] = thirds[k];
       __syncwarp();
 #pragma unroll
       for (int k = 0; k < 3; ++k) {
         const int ahead = k * kWarp - 2 * lane;
         if (ahead * P < 3 * (span.count - pixel))
-          put(target + ahead * P, traded[3 * threadIdx.x + ahead]);
+          put(target + ahead * P, exchanged[3 * threadIdx.x + ahead]);
       }
     } else if (pixel < span.count) {
 #pragma unroll
@@ -116,7 +116,7 @@ struct Group {
     }
   }
 
-  // Unlike an assignment, which nvcc splits here, this stays one instruction.
+  // nvcc would split a plain assignment into several stores here. This stays one instruction.
   static __device__ __forceinline__ void put(T* target, Third third) {
     Word<sizeof third> word;
     memcpy(&word, &third, sizeof third);
@@ -172,19 +172,25 @@ constexpr int kInFlight = std::max(1, (P == 1 || sizeof(Out) > 1 ? 8 : 16) / P);
 
 template <class In, class Out, int P, Layout L, class Batch>
 __global__ void __launch_bounds__(kThreads)
-    map_pixels(View images, View out, Batch batch, Scaling scaling, unsigned tiles) {
+    map_pixels(View images, View out, int32_t* in_range, Batch batch, Scaling scaling,
+               unsigned tiles) {
   constexpr int kGroups = kInFlight<Out, P>;
   const Span span(images.pixels, tiles, kGroups * kThreads * P);
   Group<In, P, L> groups[kGroups];
   Group<In, P, L>::read(groups, images, span, threadIdx.x * P);
   const auto map = batch.of(span.image);
+  bool all_in_range = true;
 #pragma unroll
   for (int g = 0; g < kGroups; ++g) {
     Rgb<float> pixels[P];
 #pragma unroll
     for (int p = 0; p < P; ++p) {
       Rgb<float> x = groups[g].get(p);
-      if constexpr (!std::is_same_v<In, uint8_t>) x = saturate<Math>(x);
+      if constexpr (!std::is_same_v<In, uint8_t>) {
+#pragma unroll
+        for (int c = 0; c < 3; ++c) all_in_range &= Math::abs(x[c] - 0.5f) <= 1;
+        x = saturate<Math>(x);
+      }
       pixels[p] = map.template apply<Math>(x);
       if constexpr (!std::is_same_v<Out, uint8_t>) pixels[p] = scale(pixels[p], scaling);
     }
@@ -192,6 +198,7 @@ __global__ void __launch_bounds__(kThreads)
     result.set(pixels);
     result.write(out, span, (g * kThreads + threadIdx.x) * P);
   }
+  if (!all_in_range) *in_range = 0;
 }
 
 template <class T, int P, Layout L>
@@ -254,35 +261,35 @@ void dispatch_groups(Fits fits, Body body) {
 
 template <class In, class Out, class Batch>
 void launch_map(const Launch& launch, int64_t count, const View& images, const View& out,
-                const Batch& batch, const Scaling& scaling) {
+                int32_t* in_range, const Batch& batch, const Scaling& scaling) {
   const auto fits = [&](Layout layout, int P) {
     return packs<In>(images, layout, P) && packs<Out>(out, layout, P);
   };
   dispatch_groups<16 / sizeof(Out)>(fits, [&]<int P, Layout L>() {
     const unsigned tiles = ceil_div(images.pixels, kThreads * kInFlight<Out, P> * P);
     launch_kernel(map_pixels<In, Out, P, L, Batch>, count * tiles, kThreads, launch, images, out,
-                  batch, scaling, tiles);
+                  in_range, batch, scaling, tiles);
   });
 }
 
 template <class Batch>
-void map_batch(const Launch& launch, const Tensor& images, const Tensor& out, const Batch& batch,
-               const Scaling& scaling) {
+void map_batch(const Launch& launch, const Tensor& images, const Tensor& out,
+               const Tensor& in_range, const Batch& batch, const Scaling& scaling) {
   dispatch_pixels(out.dtype, [&]<class Out>() {
     auto run = launch_map<Out, Out, Batch>;
     if constexpr (!std::is_same_v<Batch, BoundedBatch>) {
       if (images.dtype == DType::kUInt8) run = launch_map<uint8_t, Out, Batch>;
     }
-    run(launch, images.size[0], View(images), View(out), batch, scaling);
+    run(launch, images.size[0], View(images), View(out), in_range.as<int32_t>(), batch, scaling);
   });
 }
 
 }  // namespace
 
-bool map_images(const Launch& launch, const Tensor& images, const Tensor& out,
-                const AnyBatch& batch, const Scaling& scaling) {
-  std::visit([&](const auto& each) { map_batch(launch, images, out, each, scaling); }, batch);
-  return true;
+void map_images(const Launch& launch, const Tensor& images, const Tensor& out,
+                const Tensor& in_range, const AnyBatch& batch, const Scaling& scaling) {
+  std::visit([&](const auto& each) { map_batch(launch, images, out, in_range, each, scaling); },
+             batch);
 }
 
 void log_affine_backward(const Launch& launch, const Tensor& images, const Tensor& grad_out,

@@ -1,11 +1,12 @@
-// Per-pixel colour maps; hpkern/ops/color/reference.py defines them.
+// Per-pixel colour maps. hpkern/ops/color/reference.py defines what they compute.
 //
-// `images` is (N, 3, H, W) with any strides: uint8, float32, float16 or bfloat16. `out` is dense,
-// planar or interleaved, and has the images' dtype unless that is uint8. Parameters are contiguous
-// float32. No tensor is empty.
+// `images` is (N, 3, H, W) with any strides: uint8, float32, float16 or bfloat16. Floats are
+// clamped to [0, 1] as they are read. `out` is dense, planar or interleaved, and has the images'
+// dtype unless that is uint8. Parameters are contiguous float32. No tensor is empty.
 //
-// The maps return false if they saw a float that is no colour in [0, 1], not even roughly. Only
-// the CPU looks: a GPU would have to stall to tell.
+// `in_range` is one int32, or none for uint8 images. A kernel sets it to 0 if it reads NaN or a
+// float outside
+// [-0.5, 1.5], and otherwise leaves it alone.
 #pragma once
 
 #include <variant>
@@ -17,8 +18,8 @@ namespace hpkern::color {
 // Which map each image gets.
 using AnyBatch = std::variant<LogAffineBatch, BoundedBatch, HsvBatch>;
 
-bool map_images(const Launch& launch, const Tensor& images, const Tensor& out,
-                const AnyBatch& batch, const Scaling& scaling);
+void map_images(const Launch& launch, const Tensor& images, const Tensor& out,
+                const Tensor& in_range, const AnyBatch& batch, const Scaling& scaling);
 
 // For float images and a batch without a `matrix`. `tile` is a multiple of 1024 pixels.
 void log_affine_backward(const Launch& launch, const Tensor& images,
@@ -27,26 +28,28 @@ void log_affine_backward(const Launch& launch, const Tensor& images,
                          const Tensor& partials,     // (N, tiles, 6): alpha's, then beta's gradient
                          const LogAffineBatch& batch, const Scaling& scaling, int tile);
 
-// Only the CPU has these: they are weak symbols, null in the CUDA extension. `amounts` are floats,
-// laid out like `images` where they are read and like `out` where they are written.
-[[gnu::weak]] bool separate(const Launch& launch, const Tensor& images, const Tensor& amounts,
-                            const StainSpace& space);
-[[gnu::weak]] void combine(const Launch& launch, const Tensor& amounts, const Tensor& out,
-                           const StainSpace& space);
+// Only the CPU has the kernels below. They are weak symbols, which are null in the CUDA extension.
 
-// The next two fade their change out as a pixel's green rises between these.
-struct Fade {
-  float from, to;
-};
+// In cpu_spaces.cpp. Amounts and L*a*b* are floats with the images' shape.
+[[gnu::weak]] void separate_stains(const Launch& launch, const Tensor& images, const Tensor& out,
+                                   const Tensor& in_range, const StainSpace& space);
+[[gnu::weak]] void combine_stains(const Launch& launch, const Tensor& amounts, const Tensor& out,
+                                  const StainSpace& space);
+[[gnu::weak]] void rgb_to_lab(const Launch& launch, const Tensor& images, const Tensor& out);
+[[gnu::weak]] void lab_affine(const Launch& launch, const Tensor& images, const Tensor& out,
+                              const Tensor& gain,     // (N, 3)
+                              const Tensor& shift,    // (N, 3)
+                              const Tensor& gamuts);  // (N, 5, 4)
 
-// Affine mixes with a curve between each two: a power, which goes on straight below its knee.
-[[gnu::weak]] bool chain(const Launch& launch, const Tensor& images, const Tensor& out,
-                         const Tensor& mixes,   // (N, K + 1, 4, 3): a matrix, then a bias
-                         const Tensor& curves,  // (K, 3): exponent, positive knee, slope
-                         const Fade& fade);
-
-// The colours (tanh(logits) + 1) / 2, from floats with the images' shape and any strides.
-[[gnu::weak]] bool paint(const Launch& launch, const Tensor& images, const Tensor& out,
-                         const Tensor& logits, const Fade& fade);
+// In cpu_gamut.cpp.
+[[gnu::weak]] void gamut_weights(const Launch& launch, const Tensor& images,
+                                 const Tensor& out,      // (N, 1, H, W) float32, contiguous
+                                 const Tensor& gamuts);  // (N, 5, 4)
+[[gnu::weak]] void gamut_counts(const Launch& launch, const Tensor& images,
+                                const Tensor& out,      // (N, G) int64, contiguous, holding zeros
+                                const Tensor& gamuts);  // (G, 5, 4), the same for all images
+[[gnu::weak]] void gamut_blend(const Launch& launch, const Tensor& images, const Tensor& out,
+                               const Tensor& colours,  // floats like images, with any strides
+                               const Tensor& gamuts);  // (N, 5, 4)
 
 }  // namespace hpkern::color

@@ -47,14 +47,40 @@ HPKERN_INLINE Rgb<V> scale(Rgb<V> y, const Scaling& scaling) {
   return y;
 }
 
-// A batch holds contiguous parameters, and `of(image)` is that image's map.
-//
-// y = x + (x + offset) * expm1(d), where d = ln((x + offset) / white) * A - beta * mix and
-// A = matrix + unmix * diag(alpha - 1) * mix. Jitter needs no `matrix`; with it, this is any map
-// that is affine in log space, such as a change from one image's stains to another's.
+// A set of colours with a soft boundary. Each of five planes gives a colour the depth
+// (r, g, b, 1) . plane. The first two are alternatives, and the others must all hold. A colour is
+// inside from the depth 1 on, and its weight falls to nothing at the depth 0.
+struct Gamut {
+  float planes[5][4];
+
+  template <class Math, class V>
+  HPKERN_INLINE V depth(const Rgb<V>& x) const {
+    const V either = Math::max(depth_in(0, x), depth_in(1, x));
+    return Math::min(Math::min(either, depth_in(2, x)), Math::min(depth_in(3, x), depth_in(4, x)));
+  }
+
+  // Moves x towards y by x's weight.
+  template <class Math, class V>
+  HPKERN_INLINE Rgb<V> blend(Rgb<V> x, const Rgb<V>& y) const {
+    const V weight = Math::saturate(depth<Math>(x));
+    for (int c = 0; c < 3; ++c) x[c] += weight * (y[c] - x[c]);
+    return x;
+  }
+
+  template <class V>
+  HPKERN_INLINE V depth_in(int k, const Rgb<V>& x) const {
+    return planes[k][3] + x[0] * planes[k][0] + x[1] * planes[k][1] + x[2] * planes[k][2];
+  }
+};
+
+// Each Batch below points at contiguous parameters, and its `of(image)` is that image's map.
+
+// y = x + (x + offset) * expm1(d), where d = ln((x + offset) / white) * A + b. This is any map that
+// is affine in optical density. Jitter has A = unmix * diag(alpha - 1) * mix and b = -beta * mix.
+// A change of stains, which multiplies the densities by `matrix`, has A = matrix - I and b = 0.
 struct LogAffineBatch {
-  const float *alpha, *beta;  // (N, 3)
-  const float* matrix;        // (N, 3, 3) or null
+  const float *alpha, *beta;  // (N, 3), or null if there is a `matrix`
+  const float* matrix;        // (N, 3, 3), or null
   StainSpace space;
 
   struct Map {
@@ -94,13 +120,15 @@ struct LogAffineBatch {
     Map map = {{}, {}, space.offset};
     if (matrix) {
       for (int i = 0; i < 9; ++i) map.matrix[i / 3][i % 3] = matrix[9 * image + i];
-    }
-    for (int stain = 0; stain < 3; ++stain) {
-      const float gain = alpha[3 * image + stain] - 1, shift = beta[3 * image + stain] * kLog2E;
-      for (int c = 0; c < 3; ++c) {
-        map.bias[c] -= shift * space.mix[stain][c];
-        for (int i = 0; i < 3; ++i) {
-          map.matrix[i][c] += space.unmix[i][stain] * gain * space.mix[stain][c];
+      for (int i = 0; i < 3; ++i) map.matrix[i][i] -= 1;
+    } else {
+      for (int stain = 0; stain < 3; ++stain) {
+        const float gain = alpha[3 * image + stain] - 1, shift = beta[3 * image + stain] * kLog2E;
+        for (int c = 0; c < 3; ++c) {
+          map.bias[c] -= shift * space.mix[stain][c];
+          for (int i = 0; i < 3; ++i) {
+            map.matrix[i][c] += space.unmix[i][stain] * gain * space.mix[stain][c];
+          }
         }
       }
     }
@@ -111,31 +139,38 @@ struct LogAffineBatch {
   }
 };
 
-// The same map, which changes no value by more than clip(slope * (level - green), 0, most). Its
-// result has the images' dtype.
+// The same map, whose change is first limited to clip(slope * (level - green), 0, max_change) and
+// then weighted by the colour's place in a gamut. Its result has the images' dtype.
 struct BoundedBatch {
   LogAffineBatch unbounded;
-  const float* bound;  // (N, 3): level, slope, most
+  const float* bound;   // (N, 3): level, slope, max_change
+  const Gamut* gamuts;  // (N)
+
+  struct Limits {
+    float level, slope, max_change;
+    Gamut gamut;
+
+    template <class Math, class V>
+    HPKERN_INLINE Rgb<V> apply(const Rgb<V>& x, Rgb<V> y) const {
+      const V limit = Math::min(Math::saturate(slope * (level - x[1])), V{} + max_change);
+      for (int c = 0; c < 3; ++c) y[c] = Math::min(Math::max(y[c], x[c] - limit), x[c] + limit);
+      return gamut.blend<Math>(x, y);
+    }
+  };
 
   struct Map {
     LogAffineBatch::Map unbounded;
-    float level, slope, most;
+    Limits limits;
 
     template <class Math, class V>
     HPKERN_INLINE Rgb<V> apply(const Rgb<V>& x) const {
-      return limit<Math>(x, unbounded.apply<Math>(x));
-    }
-
-    template <class Math, class V>
-    HPKERN_INLINE Rgb<V> limit(const Rgb<V>& x, Rgb<V> y) const {
-      const V reach = Math::min(Math::saturate(slope * (level - x[1])), V{} + most);
-      for (int c = 0; c < 3; ++c) y[c] = Math::min(Math::max(y[c], x[c] - reach), x[c] + reach);
-      return y;
+      return limits.apply<Math>(x, unbounded.apply<Math>(x));
     }
   };
 
   HPKERN_INLINE Map of(int64_t image) const {
-    return {unbounded.of(image), bound[3 * image], bound[3 * image + 1], bound[3 * image + 2]};
+    const float* own = bound + 3 * image;
+    return {unbounded.of(image), {own[0], own[1], own[2], gamuts[image]}};
   }
 };
 
@@ -168,17 +203,17 @@ struct HsvBatch {
   const float *hue, *saturation;  // (N)
 
   struct Map {
-    float turn, gain, damping;  // S' = S * (gain - damping * S)
+    float hue_shift, gain, damping;  // H' = H + hue_shift, S' = S * (gain - damping * S)
 
     template <class Math, class V>
     HPKERN_INLINE Rgb<V> apply(const Rgb<V>& x) const {
       constexpr float kTiny = 1e-30f;  // so that greys divide zero by something
       const auto &r = x[0], &g = x[1], &b = x[2];
       const V value = Math::max(Math::max(r, g), b), chroma = value - Math::min(Math::min(r, g), b);
-      const V lean = value == r ? g - b : value == g ? b - r : r - g;
+      const V difference = value == r ? g - b : value == g ? b - r : r - g;
       const V sector = value == r ? V{} : value == g ? V{} + 1.0f / 3 : V{} + 2.0f / 3;
-      const V turns = lean * Math::reciprocal(6.0f * chroma + kTiny) + (sector + turn);
-      const V angle = 6.0f * (turns - (turns + kRounder - kRounder));  // red is 0, cyan +-3
+      const V hue = difference * Math::reciprocal(6.0f * chroma + kTiny) + (sector + hue_shift);
+      const V angle = 6.0f * (hue - (hue + kRounder - kRounder));  // red is 0, cyan +-3
       const V saturation = chroma * Math::reciprocal(value + kTiny);
       const V new_chroma = value * Math::saturate(saturation * (gain - damping * saturation));
       return {value - new_chroma * Math::saturate(Math::abs(angle) - 1.0f),

@@ -99,6 +99,36 @@ class Kernels(Generic[Primitives]):
             raise RuntimeError(_lacks(self.name, self.backends, name))
         return name
 
+    def select_float32(
+        self, device: torch.device, dtype: torch.dtype, backend: str | None = None
+    ) -> str:
+        """`select` for kernels that compute in float32, which leave float64 to the reference."""
+        name = self.select(device, backend)
+        return self._fall_back(name, "float64") if dtype == torch.float64 else name
+
+    def select_inference(
+        self, *tensors: Tensor, dtype: torch.dtype | None = None, backend: str | None = None
+    ) -> str:
+        """`select_float32` for kernels that have no derivative either. `dtype` is the result's."""
+        name = self.select(tensors[0].device, backend)
+        is_differentiated = (
+            not torch.compiler.is_compiling() and torch_compat.in_function_transform()
+        )
+        for each in tensors:
+            if torch.float64 in (each.dtype, dtype):
+                return self._fall_back(name, "float64")
+            if is_differentiated or (each.requires_grad and torch.is_grad_enabled()):
+                return self._fall_back(name, "a tensor that is being differentiated")
+        # An exported program may move to a device that has none of these kernels.
+        return "reference" if torch_compat.is_exporting() else name
+
+    def _fall_back(self, name: str, cause: str) -> str:
+        if name not in ("auto", "reference"):
+            raise RuntimeError(
+                f"got {cause}, which the {name!r} kernels of {self.name} do not take"
+            )
+        return "reference"
+
     def resolve(self, backend: str, first: Tensor, *others: Tensor | None) -> str:
         """For an operator: the back end that runs on these tensors. Raises if there is none."""
         return _resolve(self, backend, common_device(first, *others))

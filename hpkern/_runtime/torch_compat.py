@@ -10,8 +10,12 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.utils import _pytree
 
 Function = TypeVar("Function", bound=Callable[..., object])
+
+pytree = _pytree
+"""Walks nested tuples, lists and dicts, as torchvision's transforms do."""
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
@@ -60,6 +64,11 @@ def is_plain(tensor: Tensor) -> bool:
         and torch._C._has_storage(tensor)
         and not (tensor.is_meta or tensor.is_neg() or tensor._is_zerotensor())
     )
+
+
+def assert_async(condition: Tensor, message: str) -> None:
+    """Fail if a one-element tensor is zero. On a GPU this does not wait for the stream."""
+    torch._assert_async(condition, message)
 
 
 def constant_when_compiled(function: Function) -> Function:

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from hpkern._runtime.backends import use_backend
 from hpkern.bench.harness import Comparison, Contender, require_close
 from hpkern.bench.stain import LAYOUTS, Shape
-from hpkern.stain.normalizer import MatchingNormalizer
+from hpkern.stain.matching import MatchingNormalizer
 from hpkern.stain.table import TableNormalizer
 
 SOURCE_STAINS = ((0.62, 0.73, 0.29), (0.16, 0.90, 0.40))

@@ -10,7 +10,7 @@ from torch import Tensor
 from hpkern._runtime.backends import use_backend
 from hpkern.bench.harness import Comparison, Contender, on_each_backend, require_close
 from hpkern.ops.color import reference
-from hpkern.ops.color.function import hed_jitter, hsv_jitter
+from hpkern.ops.color.functional import hed_jitter, hsv_jitter
 from hpkern.ops.color.primitives import KERNELS
 from hpkern.stain.groups import augmentation
 from hpkern.stain.jitter import HEDJitter
@@ -20,14 +20,14 @@ Peers = Sequence[Contender]
 
 LAYOUTS = {"planar": torch.contiguous_format, "interleaved": torch.channels_last}
 _STANDARDISED: dict[str, Any] = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
-_MOST_PIXELS = 2**27  # the reference needs about 100 bytes for each
+_MAX_PIXELS = 2**27  # The reference needs about 100 bytes for each.
 _CHECKED_ROWS = 64
 
 
 def comparisons(shape: Shape, device: str) -> Iterator[Comparison]:
-    if len(shape) != 3 or _pixels(shape) > _MOST_PIXELS:
+    if len(shape) != 3 or _pixels(shape) > _MAX_PIXELS:
         raise ValueError(
-            f"the shape must be images×height×width, {_MOST_PIXELS:,} pixels at most, got {shape}"
+            f"the shape must be images×height×width, {_MAX_PIXELS:,} pixels at most, got {shape}"
         )
     for layout in LAYOUTS:
         yield hed(shape, layout, device)
@@ -133,11 +133,8 @@ def _of_transform(
         with use_backend("reference"):
             require_close(result, transform(images[:2]), 1)
 
-    contenders = (
-        on_each_backend(KERNELS, "hpkern", transform, device)
-        if shape[0] > 1 or device != "cpu"
-        else []
-    )
+    # A named GPU back end would refuse a group, whose other steps it has no kernels for.
+    contenders = [Contender("hpkern", transform)] if shape[0] > 1 or device != "cpu" else []
     if device == "cpu":
         contenders.append(
             Contender(

@@ -1,22 +1,28 @@
-"""Stain and HSV jitter: each dtype, and each way in which the kernels walk memory."""
+"""The colour maps: each dtype, and each way in which the kernels walk memory."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from hpkern.check.case import Case
-from hpkern.ops.color.function import hed_jitter, hsv_jitter, log_affine
-from hpkern.ops.color.primitives import KERNELS
+from hpkern.ops.color import functional as color
+from hpkern.ops.color.functional import hed_jitter, hsv_jitter
+from hpkern.ops.color.primitives import CPU_KERNELS, KERNELS
 
 _TOLERANCES = {torch.uint8: 1, torch.float32: 2e-6, torch.float16: 5e-4, torch.bfloat16: 4e-3}
 _STANDARDISED: dict[str, Any] = {"mean": (0.7, 0.5, 0.6), "std": (0.2, 0.25, 0.15)}
-_MACENKO: dict[str, Any] = {"offset": 1 / 255, "white": 240 / 255}
 
 
-def _case(
+def random_images(size: tuple[int, int], dtype: torch.dtype, interleaved: bool) -> Tensor:
+    """Two RGB images."""
+    images = (torch.rand(2, *size, 3) * (256 if dtype == torch.uint8 else 1)).to(dtype)
+    return images.movedim(-1, 1) if interleaved else images.movedim(-1, 1).contiguous()
+
+
+def _jitter_case(
     name: str,
     jitter: Callable[..., Tensor],
     size: tuple[int, int],
@@ -24,24 +30,17 @@ def _case(
     interleaved: bool = False,
     view: Callable[[Tensor], Tensor] = lambda images: images,
     tuned: bool = True,
-    bounded: bool = False,
     **options: Any,
 ) -> Case:
     def make_inputs() -> list[Tensor]:
-        images = (torch.rand(2, *size, 3) * (256 if stored == torch.uint8 else 1)).to(stored)
-        images = images.movedim(-1, 1) if interleaved else images.movedim(-1, 1).contiguous()
+        images = random_images(size, stored, interleaved)
         if jitter is hsv_jitter:
             return [images, torch.tensor([-0.3, 0.6]), torch.tensor([0.8, -0.5])]
-        if jitter is log_affine:
-            matrix = torch.eye(3) + torch.empty(2, 3, 3).uniform_(-0.4, 0.4)
-            return [images, matrix, *[torch.tensor([[0.9, 4, 1], [0.7, 1, 0.2]])] * bounded]
         alpha, beta = torch.empty(2, 2, 3).uniform_(-0.2, 0.2)
         inputs = images, 1 + alpha, beta
         return [each.requires_grad_(images.is_floating_point()) for each in inputs]
 
     def function(images: Tensor, *parameters: Tensor) -> Tensor:
-        if bounded:
-            return jitter(images, parameters[0], bound=parameters[1], **options)
         return jitter(view(images), *parameters, **options)
 
     tolerance = _TOLERANCES[options.get("dtype", stored)]
@@ -56,8 +55,67 @@ def _case(
     )
 
 
-_hed = functools.partial(_case, jitter=hed_jitter)
-_hsv = functools.partial(_case, jitter=hsv_jitter)
+def _gamuts(count: int) -> Tensor:
+    """Planes through the middle of the colour cube, with about a third of it inside them all."""
+    normals = 4 * torch.randn(count, 5, 3)
+    return torch.cat([normals, 3 - normals.sum(2, keepdim=True) / 2], 2)
+
+
+def _log_affine_case(
+    name: str, size: tuple[int, int], dtype: torch.dtype, interleaved: bool
+) -> Case:
+    def make_inputs() -> list[Tensor]:
+        matrix = torch.eye(3) + torch.empty(2, 3, 3).uniform_(-0.4, 0.4)
+        bound = torch.tensor([[0.9, 4, 1], [0.7, 1, 0.2]])
+        return [random_images(size, dtype, interleaved), matrix, bound, _gamuts(2)]
+
+    def function(images: Tensor, matrix: Tensor, bound: Tensor, gamut: Tensor) -> Tensor:
+        return color.log_affine(images, matrix, 1 / 255, 240 / 255, bound, gamut)
+
+    name = f"color/log-affine {_name(dtype)} {name}"
+    return Case(name, make_inputs, function, _TOLERANCES[dtype], tuned=True, kernels=KERNELS)
+
+
+def _cpu_cases(
+    name: str,
+    function: Callable[..., Tensor],
+    parameters: Callable[[Tensor], Sequence[Tensor]] = lambda images: (),
+    tolerance: float = 1,
+    float_tolerance: float = 2e-6,
+) -> list[Case]:
+    """One for interleaved uint8 and one for planar floats. Both end in a partial vector."""
+
+    def make_inputs(dtype: torch.dtype) -> list[Tensor]:
+        images = random_images((37, 31), dtype, interleaved=dtype == torch.uint8)
+        return [images, *parameters(images)]
+
+    return [
+        Case(
+            f"color/{name} {_name(dtype)}",
+            functools.partial(make_inputs, dtype),
+            function,
+            tolerance if dtype == torch.uint8 else float_tolerance,
+            kernels=CPU_KERNELS,
+        )
+        for dtype in (torch.uint8, torch.float32)
+    ]
+
+
+def _separate_and_combine(images: Tensor) -> Tensor:
+    amounts = color.separate_stains(images, "beer-lambert")
+    return color.combine_stains(0.8 * amounts, "beer-lambert", dtype=images.dtype)
+
+
+def _lab_parameters(_: Tensor) -> list[Tensor]:
+    return [torch.empty(2, 3).uniform_(0.7, 1.3), 5 * torch.randn(2, 3), _gamuts(2)]
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+_hed = functools.partial(_jitter_case, jitter=hed_jitter)
+_hsv = functools.partial(_jitter_case, jitter=hsv_jitter)
 
 CASES = [
     _hed("hed uint8 planar", size=(48, 52)),
@@ -88,9 +146,16 @@ CASES = [
         view=lambda x: x[..., ::2],
         tuned=False,
     ),
-    _case("log-affine uint8", log_affine, (48, 52), **_MACENKO),
-    _case("log-affine bounded", log_affine, (24, 28), interleaved=True, bounded=True, **_MACENKO),
+    _log_affine_case("planar", (48, 52), torch.uint8, False),
+    _log_affine_case("interleaved", (24, 28), torch.float32, True),
     _hsv("hsv uint8 planar", size=(48, 52)),
     _hsv("hsv uint8 interleaved", size=(48, 52), interleaved=True),
     _hsv("hsv float32 odd", size=(13, 19), stored=torch.float32, **_STANDARDISED),
+    *_cpu_cases("separate stains", color.separate_stains, tolerance=2e-6),
+    *_cpu_cases("separate and combine stains", _separate_and_combine),
+    *_cpu_cases("rgb to lab", color.rgb_to_lab, tolerance=2e-6),
+    *_cpu_cases("lab affine", color.lab_affine, _lab_parameters, float_tolerance=1e-5),
+    *_cpu_cases("gamut weights", color.gamut_weights, lambda _: [_gamuts(2)], 2e-6),
+    *_cpu_cases("gamut counts", color.gamut_counts, lambda _: [_gamuts(3)], 0, 0),
+    *_cpu_cases("gamut blend", color.gamut_blend, lambda x: [torch.randn(x.shape), _gamuts(2)]),
 ]

@@ -17,6 +17,7 @@ from hpkern.cli import batch
 from hpkern.cli.errors import describe
 from hpkern.data.images import find_images, read_image
 from hpkern.data.tensor_files import load_tensors
+from hpkern.stain import tissue
 from hpkern.stain.normalizer import Normalizer
 from hpkern.stain.sheet import before_and_after, thumbnail
 
@@ -29,11 +30,11 @@ _FILES_IN_FLIGHT = 256
 
 @dataclasses.dataclass(frozen=True)
 class Outcome:
-    """What became of one file. Those chosen for the sheet have `thumbnails`."""
+    """What became of one file. `unchanged` says why, and those on the sheet have `thumbnails`."""
 
     source: Path
     error: str | None = None
-    blank: bool = False
+    unchanged: str | None = None
     thumbnails: tuple[Image.Image, ...] = ()
 
 
@@ -92,7 +93,8 @@ def normalize_files(
         try:
             image = load_image(source, device)
             with normalizer_lock:
-                result, blank = normalizer(image, return_blank=True)
+                result, is_unchanged = normalizer(image, return_blank=True)
+            unchanged = _why_unchanged(normalizer, image) if is_unchanged else None
             before, after = (each.movedim(0, -1).cpu().numpy() for each in (image, result))
         except Exception as error:  # a decoder can raise anything, and one image can exhaust memory
             return Outcome(source, describe(error))
@@ -100,11 +102,16 @@ def normalize_files(
         save = functools.partial(Image.fromarray(after).save, compress_level=1)
         outputs.write(targets[source], save)
         pair = (before, after) if source in shown else ()
-        return Outcome(source, None, bool(blank), tuple(thumbnail(x, _SHEET_SIZE) for x in pair))
+        return Outcome(source, None, unchanged, tuple(thumbnail(x, _SHEET_SIZE) for x in pair))
 
     with ThreadPoolExecutor(min(torch.get_num_threads(), _MAX_THREADS)) as threads:
         for first in range(0, len(sources), _FILES_IN_FLIGHT):
             yield from threads.map(process, sources[first : first + _FILES_IN_FLIGHT])
+
+
+def _why_unchanged(normalizer: Normalizer, image: Tensor) -> str:
+    is_foreign = tissue.judge(image[None], normalizer.staining).foreign[0]
+    return f"Not {normalizer.staining.name}" if is_foreign else "Blank"
 
 
 def report(
@@ -115,11 +122,11 @@ def report(
     for each in outcomes:
         if each.error:
             batch.list_skipped(each.source, each.error)
-        elif each.blank:
-            typer.echo(f"Blank, so left unchanged: {typer.format_filename(each.source)}")
+        elif each.unchanged:
+            typer.echo(f"{each.unchanged}, so left unchanged: {typer.format_filename(each.source)}")
         if each.thumbnails:
             name = typer.format_filename(targets[each.source].relative_to(sheet.parent))
-            pairs.append((f"{name} (blank)" if each.blank else name, each.thumbnails))
+            pairs.append((f"{name} (unchanged)" if each.unchanged else name, each.thumbnails))
     written = sum(each.error is None for each in outcomes)
     typer.echo(f"Wrote {written} of {len(outcomes)} images to {sheet.parent}")
     if pairs:

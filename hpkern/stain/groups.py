@@ -1,14 +1,14 @@
-"""The augmentation groups of Tellez et al. 2019."""
+"""The augmentation groups of Tellez et al. 2019. They draw the parameters of ops/augment."""
 
+import torch
 from torch import Tensor
 
-from hpkern._runtime.caching import cached
-from hpkern.ops.color import arguments
-from hpkern.stain import geometry
-from hpkern.stain.degradation import degrade
-from hpkern.stain.geometry import Symmetries
+from hpkern._runtime.memory import with_huge_pages
+from hpkern.ops.augment import functional as augment
+from hpkern.ops.color.functional import check_images, check_range
+from hpkern.stain.blocks import SMALL_BLOCK, batch_slices
 from hpkern.stain.jitter import HEDJitter, HSVJitter
-from hpkern.stain.samples import ImageTransform
+from hpkern.stain.transform import ImageTransform
 
 _CUTOFF = (0.15, 0.85)
 _COLOUR_STEPS = {
@@ -20,9 +20,6 @@ _COLOUR_STEPS = {
 GROUPS = ("basic", "morphology", "bc", *_COLOUR_STEPS)
 """The names that `augmentation` takes."""
 
-_CPU_PIXELS_AT_ONCE = 1 << 17  # so that the steps meet in the cache; tuned on Zen 5
-_LONGEST_WARPED_SIDE = 1 << 14  # the elastic field's weights grow with its square
-
 
 def augmentation(name: str) -> ImageTransform:
     """One of the paper's cumulative groups, as a transform that draws anew for each image.
@@ -33,8 +30,8 @@ def augmentation(name: str) -> ImageTransform:
         hsv-light, hsv-strong    bc + HSV jitter
         hed-light, hed-strong    bc + HED jitter
 
-    It takes and returns what `HEDJitter` does, and moves masks with their images. A single image
-    that is not square may come back with its height and width swapped; a batch keeps its shape.
+    It takes and returns what `HEDJitter` does, and moves masks with their images. Shapes are kept,
+    so an image that is not square gets half turns in place of quarter turns.
     """
     if name not in GROUPS:
         raise ValueError(f"the augmentation group must be one of {GROUPS}, got {name!r}")
@@ -47,19 +44,20 @@ class Basic(ImageTransform):
     moves_pixels = True
 
     def transform(self, images: Tensor, masks: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
-        single = images.ndim == 3
-        sources = [each.unsqueeze(0) if single else each for each in (images, *masks)]
-        symmetries = Symmetries.draw(sources[0], may_change_shape=single)
-        results = [_empty(each, symmetries.size) for each in sources]
-        if images.numel():
-            self.fill(results, sources, symmetries)
-        images, *masks = [each.squeeze(0) for each in results] if single else results
+        check_images(images)
+        is_single = images.ndim == 3
+        batches = [each.unsqueeze(0) if is_single else each for each in (images, *masks)]
+        # Random flips and a random transposition give each of the square's eight symmetries with
+        # the same probability, just as a random quarter turn and random flips do.
+        shape = (batches[0].shape[0], 3)
+        orientations = torch.randint(2, shape, dtype=torch.bool, device=images.device)
+        results = self.apply_to(batches, orientations) if images.numel() else batches
+        images, *masks = [each.squeeze(0) for each in results] if is_single else results
         return images, masks
 
-    def fill(self, results: list[Tensor], sources: list[Tensor], symmetries: Symmetries) -> None:
-        """Both lists hold the batch of images, then its masks."""
-        for result, source in zip(results, sources, strict=True):
-            symmetries.move(source, result)
+    def apply_to(self, batches: list[Tensor], orientations: Tensor) -> list[Tensor]:
+        """The lists hold the images, and then each of their masks."""
+        return [augment.reorient(each, _beside(each, orientations)) for each in batches]
 
 
 class Warping(Basic):
@@ -73,53 +71,57 @@ class Warping(Basic):
     def extra_repr(self) -> str:
         return repr(self.name)
 
-    def transform(self, images: Tensor, masks: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
-        if max(images.shape[-2:]) > _LONGEST_WARPED_SIDE:
-            raise ValueError(
-                f"a warped image may be at most {_LONGEST_WARPED_SIDE} pixels high and wide, got "
-                f"{tuple(images.shape[-2:])}; cut it into tiles"
-            )
-        return super().transform(images, masks)
-
-    def fill(self, results: list[Tensor], sources: list[Tensor], symmetries: Symmetries) -> None:
-        images = sources[0]
+    def apply_to(self, batches: list[Tensor], orientations: Tensor) -> list[Tensor]:
+        images = batches[0]
         self.check_first_gpu_batch(images)
-        if images.is_cpu:
-            arguments.require_colours(images)
+        check_range(images)
         count, _, height, width = images.shape
-        step = max(1, _CPU_PIXELS_AT_ONCE // (height * width)) if images.is_cpu else count
-        if count <= step:
-            self._fill_at_once(results, sources, symmetries)
-            return
-        for start in range(0, count, step):
-            part = slice(start, start + step)
-            self._fill_at_once(
-                [each[part] for each in results],
-                [each[part] for each in sources],
-                Symmetries(symmetries.choices[part], symmetries.size),
-            )
+        # A CPU takes a few images at a time, so that they stay in the cache between the steps.
+        parts = batch_slices(count, height * width, SMALL_BLOCK) if images.is_cpu else [slice(None)]
+        if len(parts) == 1 and (images.is_contiguous() or _is_interleaved(images)):
+            return self._apply_at_once(batches, orientations)
+        results = [with_huge_pages(torch.empty_like(each)) for each in batches]
+        for part in parts:
+            changed = self._apply_at_once([each[part] for each in batches], orientations[part])
+            for result, values in zip(results, changed, strict=True):
+                result[part] = values
+        return results
 
-    def _fill_at_once(
-        self, results: list[Tensor], sources: list[Tensor], symmetries: Symmetries
-    ) -> None:
-        images, *masks = sources
-        x, nearest = geometry.warp(images, symmetries, with_nearest=bool(masks))
+    def _apply_at_once(self, batches: list[Tensor], orientations: Tensor) -> list[Tensor]:
+        images, *masks = batches
+        count, _, height, width = images.shape
+
+        def uniform(low: float, high: float) -> Tensor:
+            return torch.empty(count, dtype=torch.float32, device=images.device).uniform_(low, high)
+
+        strength, sigma = uniform(80, 120), uniform(9, 11)
+        knots = sigma.new_empty(count, 2, augment.knot_count(height), augment.knot_count(width))
+        knots, zoom = knots.normal_(), uniform(0.8, 1.2)
+        x, nearest = augment.warp(images, orientations, zoom, knots, strength, sigma, bool(masks))
         if self.jitter is not None:
             x, _ = self.jitter.transform(x, [])
-        degrade(x, results[0], relight=self.name != "morphology")
-        for result, mask in zip(results[1:], masks, strict=True):
-            geometry.take_pixels(mask, nearest, result)
+
+        brightness = contrast = None
+        if self.name != "morphology":
+            brightness, contrast = uniform(0.65, 1.35), uniform(0.5, 1.5)
+        noise, blur = uniform(0, 0.1), uniform(0.1, 1)
+        seeds = _draw_seeds(count, images.device)
+        output = images.dtype, _is_interleaved(images)
+        x = augment.degrade(x, brightness, contrast, noise, blur, seeds, *output)
+        return [x, *(augment.take_pixels(mask, _beside(mask, nearest)) for mask in masks)]
 
 
-def _empty(like: Tensor, size: tuple[int, int]) -> Tensor:
-    """With the same order of axes in memory."""
-    shape = (*like.shape[:2], *size)
-    return like.new_empty_strided(shape, _dense_strides(shape, like.stride()))
+def _beside(mask: Tensor, parameters: Tensor) -> Tensor:
+    """A mask may have stayed on the CPU when its image went to a GPU."""
+    return parameters if parameters.device == mask.device else parameters.to(mask.device)
 
 
-@cached
-def _dense_strides(shape: tuple[int, ...], like: tuple[int, ...]) -> tuple[int, ...]:
-    strides, step = [0] * 4, 1
-    for axis in (*sorted((3, 2, 1), key=lambda axis: like[axis]), 0):
-        strides[axis], step = step, step * max(shape[axis], 1)
-    return tuple(strides)
+def _draw_seeds(count: int, device: torch.device) -> Tensor:
+    if torch.compiler.is_compiling():  # Dynamo cannot trace `random_`.
+        return torch.randint(2**63 - 1, (count,), device=device)
+    return torch.empty(count, dtype=torch.int64, device=device).random_()
+
+
+def _is_interleaved(images: Tensor) -> bool:
+    _, channel_stride, row_stride, column_stride = images.stride()
+    return 0 < channel_stride < column_stride <= row_stride

@@ -3,24 +3,28 @@
 import numpy as np
 from torch import Tensor
 
-from hpkern.ops.color.arguments import HED_STAINS
-from hpkern.stain import pixels
+from hpkern.ops.color.functional import HED_STAINS, gamut_blend
+from hpkern.stain.blocks import block_size_for_steps, map_blocks
+from hpkern.stain.levels import affine, exp_, moments
 from hpkern.stain.table import TableNormalizer
+from hpkern.stain.tissue import Sample, optical_density
 
 _WHITE = 256
-_HAEMATOXYLIN = np.linalg.inv(np.reshape(HED_STAINS, (3, 3)))[:, :1]  # its amount, from densities
+_HAEMATOXYLIN = np.linalg.inv(np.reshape(HED_STAINS, (3, 3)))[
+    :, :1
+]  # From densities to its amount.
 
 # Hue-saturation-density: the mean of the three densities, and two chromas relative to it. These
 # lead from densities to the products (D·cx, D·cy, D), and back.
 _HSD = np.array([[2 / 3, 0, 1 / 3], [-1 / 3, 3**-0.5, 1 / 3], [-1 / 3, -(3**-0.5), 1 / 3]])
 _DENSITIES = np.linalg.inv(_HSD)
-_LEAST_DENSITY = 0.05  # below it, chroma is noise
+_MIN_DENSITY = 0.05  # Below it, chroma is noise.
 
-_BINS, _MOST_HAEMATOXYLIN = 256, 6.0
-_LEAST_SEPARATION = 0.1  # between the classes' mean amounts of haematoxylin
-_LEAST_NUCLEAR_CX = -0.5  # eosin has about -0.6; nuclei in four H&E collections had -0.48 or more
-_ONE_CLASS = 100.0  # log odds
-_LEAST_VARIANCE = 1e-6
+_BINS, _MAX_HAEMATOXYLIN = 256, 6.0
+_MIN_SEPARATION = 0.1  # Between the two classes' mean amounts of haematoxylin.
+_MIN_NUCLEAR_CX = -0.5  # Eosin has about -0.6. Nuclei in four H&E collections had -0.48 or more.
+_ONE_CLASS = 100.0  # The log odds of an image that has only one class.
+_MIN_VARIANCE = 1e-6
 
 
 class LUT(TableNormalizer):
@@ -39,11 +43,11 @@ class LUT(TableNormalizer):
     statistics_shape = (2, 14)
     measured_pixels = 256 * 256
 
-    def measure(self, levels: Tensor) -> np.ndarray:
-        tissue, density = pixels.is_tissue(levels), pixels.to_density(levels, _WHITE)
-        odds = _split(pixels.mix(density, _HAEMATOXYLIN), tissue)
+    def measure(self, sample: Sample) -> np.ndarray:
+        tissue, density = sample.tissue, optical_density(sample.images)
+        odds = _split(affine(density, _HAEMATOXYLIN), tissue)
         statistics = _classes(density, tissue, odds)
-        is_thick_eosin = statistics[:, 0, 2] < _LEAST_NUCLEAR_CX
+        is_thick_eosin = statistics[:, 0, 2] < _MIN_NUCLEAR_CX
         if is_thick_eosin.any():
             odds[is_thick_eosin] = 0, -_ONE_CLASS
             return _classes(density, tissue, odds)
@@ -60,45 +64,47 @@ class LUT(TableNormalizer):
             np.broadcast_to(each, (len(images), *each.shape[1:]))
             for each in (source[:, 0, :2], *_alignment(source, template, self.max_gain))
         )
+        gamuts = self.staining.recoloured(self.has_dim_glass(images))
 
-        def recolour(levels: Tensor, group: slice) -> Tensor:
-            density = pixels.to_density(levels, _WHITE)
-            share, hsd = _nuclear_share(density, odds[group]), _to_hsd(density)
-            nuclei, rest = (pixels.mix(hsd, matrix[group, k], bias[group, k]) for k in (0, 1))
-            return pixels.spare_glass(levels, _from_hsd(nuclei.sub_(rest).mul_(share).add_(rest)))
+        def recolour(block: Tensor, part: slice) -> Tensor:
+            density = optical_density(block)
+            share, hsd = _nuclear_share(density, odds[part]), _to_hsd(density)
+            nuclei, rest = (affine(hsd, matrix[part, k], bias[part, k]) for k in (0, 1))
+            colours = _hsd_to_colours(nuclei.sub_(rest).mul_(share).add_(rest))
+            return gamut_blend(block, colours.view(block.shape), gamuts[part])
 
-        return pixels.map_colours(images, recolour)
+        return map_blocks(recolour, images, block_size_for_steps(images))
 
 
 def _to_hsd(density: Tensor) -> Tensor:
-    hsd = pixels.mix(density, _HSD)
-    hsd[:, :2] /= hsd[:, 2:].clamp(min=_LEAST_DENSITY)
+    hsd = affine(density, _HSD)
+    hsd[:, :2] /= hsd[:, 2:].clamp(min=_MIN_DENSITY)
     return hsd
 
 
-def _from_hsd(hsd: Tensor) -> Tensor:
-    hsd[:, :2] *= hsd[:, 2:].clamp_(min=0).clamp(min=_LEAST_DENSITY)
-    return pixels.exp_(pixels.mix(hsd, -_DENSITIES).clamp_(max=1)).mul_(_WHITE).sub_(1)
+def _hsd_to_colours(hsd: Tensor) -> Tensor:
+    hsd[:, :2] *= hsd[:, 2:].clamp_(min=0).clamp(min=_MIN_DENSITY)
+    return exp_(affine(hsd, -_DENSITIES).clamp_(max=1)).mul_(_WHITE / 255).sub_(1 / 255)
 
 
 def _nuclear_share(density: Tensor, odds: np.ndarray) -> Tensor:
-    """The logistic function of the odds. `sigmoid` rounds a tensor's last values differently."""
-    against = pixels.mix(density, -odds[:, None, :1] * _HAEMATOXYLIN, -odds[:, 1:])
-    return pixels.exp_(against.clamp_(-30, 30)).add_(1).reciprocal_()
+    """The logistic function of the log odds. With `sigmoid`, rounding would depend on position."""
+    against = affine(density, -odds[:, None, :1] * _HAEMATOXYLIN, -odds[:, 1:])
+    return exp_(against.clamp_(-30, 30)).add_(1).reciprocal_()
 
 
 def _classes(density: Tensor, tissue: Tensor, odds: np.ndarray) -> np.ndarray:
     nuclei, hsd = _nuclear_share(density, odds).mul_(tissue), _to_hsd(density)
     classes = []
     for sign, weights in (1, nuclei), (-1, tissue - nuclei):
-        _, mean, covariance = pixels.moments(hsd, weights)
+        _, mean, covariance = moments(hsd, weights)
         classes.append(np.concatenate([sign * odds, mean, covariance.reshape(-1, 9)], 1))
     return np.stack(classes, 1)
 
 
 def _split(amounts: Tensor, tissue: Tensor) -> np.ndarray:
     """(N, 2) log odds of a nucleus, for two classes of equal variance about Otsu's threshold."""
-    width = _MOST_HAEMATOXYLIN / _BINS
+    width = _MAX_HAEMATOXYLIN / _BINS
     bins = amounts.mul_(1 / width).clamp_(0, _BINS - 1).long()
     counts = tissue.new_zeros(len(bins), 1, _BINS).scatter_add_(2, bins, tissue)
     shares = counts[:, 0].cpu().numpy().astype(np.float64)
@@ -113,10 +119,10 @@ def _split(amounts: Tensor, tissue: Tensor) -> np.ndarray:
     low, high, mean = lows[best], highs[best], sum_below[:, -1]
     within = (shares * centres**2).sum(1) - mean**2 - between[best]
 
-    slope = (high - low) / np.maximum(within, (high - low) ** 2 / 16 + _LEAST_VARIANCE)
+    slope = (high - low) / np.maximum(within, (high - low) ** 2 / 16 + _MIN_VARIANCE)
     two = np.stack([slope, -slope * (high + low) / 2], 1)
     one = np.stack([np.zeros_like(mean), np.where(mean > 0.5, _ONE_CLASS, -_ONE_CLASS)], 1)
-    return np.where(((high - low >= _LEAST_SEPARATION) & (between[best] > 0))[:, None], two, one)
+    return np.where(((high - low >= _MIN_SEPARATION) & (between[best] > 0))[:, None], two, one)
 
 
 def _alignment(
@@ -133,4 +139,4 @@ def _alignment(
 
 def _square_root(covariance: np.ndarray) -> np.ndarray:
     variances, axes = np.linalg.eigh(covariance * [[1, 1, 0], [1, 1, 0], [0, 0, 1]])
-    return (axes * np.sqrt(variances.clip(_LEAST_VARIANCE))[..., None, :]) @ axes.swapaxes(-1, -2)
+    return (axes * np.sqrt(variances.clip(_MIN_VARIANCE))[..., None, :]) @ axes.swapaxes(-1, -2)

@@ -6,26 +6,35 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hpkern.ops.color.function import log_affine
-from hpkern.stain import pixels
-from hpkern.stain.normalizer import MatchingNormalizer
+from hpkern.ops.color.functional import log_affine
+from hpkern.stain import tissue
+from hpkern.stain.blocks import subsample
+from hpkern.stain.levels import affine, moments, sums
+from hpkern.stain.matching import MatchingNormalizer
+from hpkern.stain.staining import GLASS, GLASS_LEVEL
+from hpkern.stain.tissue import Sample
 
 # Haematoxylin, then eosin: the RGB density of a unit amount, and the 99th percentile of the amount.
 _STANDARD = np.array([[0.5626, 0.7201, 0.4062, 1.9705], [0.2159, 0.8012, 0.5581, 1.0308]])
-_WHITE, _LEAST_DENSITY, _TAIL = 240, 0.15, 0.01
+_WHITE, _MIN_DENSITY, _TAIL = 240, 0.15, 0.01
 
 # In 300 images of four H&E collections the stains were at least 11° apart, and haematoxylin's red
 # density was at least 0.34. Below these limits the "two stains" are one stain and its noise.
-_LEAST_ANGLE, _LEAST_RED = np.radians(10), 0.3
-_MOST_PIXELS_PER_TISSUE_PIXEL = 4  # or in a nearly empty image the percentile would be glass's
+_MIN_ANGLE, _MIN_RED = np.radians(10), 0.3
 
-# Within these limits an image is ordinary tissue, whose gaps get the textbook result. In 33 MoNuSeg
-# images, glass was at most 0.11 of the pixels, and the map multiplied noise by at most 2.9.
-_MOST_GAPS, _MOST_NOISE_GAIN = 0.25, 4.0
-_GLANCED_PIXELS = 32 * 32
+# Eosin's blue density, as a share of its green. Whole collections and slides had at most 0.7.
+_MAX_EOSIN_BLUE = 0.92
 
-# For `log_affine`: no bound, and one of four levels for each level that green lies below glass.
-_BOUNDS = np.array([[2, 1, 1], [pixels.GLASS_LEVEL / 255, 4, 252 / 255]])
+# Otherwise the 99th percentile of a nearly empty image would lie in the glass.
+_MAX_PIXELS_PER_TISSUE_PIXEL = 4
+
+# Within these limits an image is ordinary tissue, whose gaps are mapped along with it. In 33
+# MoNuSeg images, glass was at most 0.11 of the pixels, and the map multiplied noise by at most 2.9.
+_MAX_GAPS, _MAX_NOISE_GAIN = 0.25, 4.0
+_GRID_PIXELS = 32 * 32
+
+# For `log_affine`. The second allows four levels of change for each that green lies below glass.
+_NO_BOUND, _GLASS_BOUND = (2, 1, 1), (GLASS_LEVEL / 255, 4, 252 / 255)
 
 
 class Macenko(MatchingNormalizer):
@@ -57,17 +66,25 @@ class Macenko(MatchingNormalizer):
             raise ValueError(
                 "the template shows only one stain; choose tissue with both haematoxylin and eosin"
             )
+        _, green, blue, _ = statistics[1]
+        if blue > _MAX_EOSIN_BLUE * green:
+            raise ValueError(
+                f"the template's eosin is orange (RGB density {statistics[1, :3].round(2)}), and "
+                "would turn tissue brown; choose tissue with less blood or pigment"
+            )
 
-    def measure(self, levels: Tensor) -> np.ndarray:
-        tissue = pixels.is_tissue(levels)
-        density = pixels.to_density(levels, _WHITE)
+    def measure(self, sample: Sample) -> np.ndarray:
+        # Whatever is not tissue counts as glass, whose density is 0.
+        density = (
+            tissue.optical_density(sample.images).sub_(np.log(256 / _WHITE)).mul_(sample.tissue)
+        )
         stains, are_two = _two_stains(density)
         present = np.ones((len(stains), 2))
         for index in np.flatnonzero(~are_two):
-            stains[index], present[index] = _one_stain(density[index, None], tissue[index, None])
-        counted = _MOST_PIXELS_PER_TISSUE_PIXEL * pixels.sums(tissue)
+            stains[index], present[index] = _one_stain(density[index, None])
+        counted = _MAX_PIXELS_PER_TISSUE_PIXEL * sums(sample.tissue)
         ranks = _tail_ranks(np.minimum(counted, density.shape[2]))
-        amounts = pixels.mix(density, _unmixing(stains))
+        amounts = affine(density, _unmixing(stains))
         maxima = _order_statistics(amounts, density.shape[2] - 1 - ranks[:, None].repeat(2, 1))
         return np.concatenate([stains, maxima.clip(0) * present[..., None]], 2)
 
@@ -78,32 +95,35 @@ class Macenko(MatchingNormalizer):
         matrices = torch.from_numpy(matrix.astype(np.float32)).expand(len(images), 3, 3)
         # A slide's glass is always spared, or a seam would show beside every blank tile.
         spared = (
-            np.ones(len(images), bool) if self.source is not None else _spoils_glass(images, matrix)
+            np.full(len(images), True) if self.source is not None else _spoils_glass(images, matrix)
         )
-        bound = torch.from_numpy(_BOUNDS[spared.astype(int)]) if spared.any() else None
-        return log_affine(images, matrices, 1 / 255, _WHITE / 255, bound)
+        bound = torch.from_numpy(
+            np.where(spared[:, None], _GLASS_BOUND, _NO_BOUND).astype(np.float32)
+        )
+        gamut = self.staining.recoloured(self.has_dim_glass(images), with_glass=True)
+        return log_affine(images, matrices, 1 / 255, _WHITE / 255, bound, gamut)
 
 
 def _spoils_glass(images: Tensor, matrix: np.ndarray) -> np.ndarray:
-    """Which images have more glass than gaps in tissue, or a map that would speckle it."""
-    green = pixels.to_levels(pixels.thin_out(images, _GLANCED_PIXELS))[:, 1:2]
-    glass = pixels.sums(green.gt_(pixels.GLASS_LEVEL - 0.5))[:, 0] / green.shape[2]
-    return (glass > _MOST_GAPS) | (np.linalg.norm(matrix, axis=1).max(1) > _MOST_NOISE_GAIN)
+    """Which images have more glass than the gaps in tissue, or a map that would speckle it."""
+    grid = subsample(images, _GRID_PIXELS)
+    glass = tissue.count(grid, GLASS[None])[:, 0] / (grid.shape[2] * grid.shape[3])
+    return (glass > _MAX_GAPS) | (np.linalg.norm(matrix, axis=1).max(1) > _MAX_NOISE_GAIN)
 
 
 def _two_stains(density: Tensor) -> tuple[np.ndarray, np.ndarray]:
-    """(N, 2, 3) unit stains, and whether they can be believed."""
-    stained = density.amin(1, keepdim=True).ge_(_LEAST_DENSITY)
-    count, mean, covariance = pixels.moments(density, stained)
+    """(N, 2, 3) unit stains, and whether they really are two."""
+    stained = density.amin(1, keepdim=True).ge_(_MIN_DENSITY)
+    count, mean, covariance = moments(density, stained)
     plane = np.linalg.eigh(covariance)[1][..., 1:]
 
-    # Turn the axes so that the mean has the angle 0. Tangents then sort as angles do, and the
+    # Rotate the axes so that the mean has the angle 0. Tangents then sort as angles do, and the
     # pixels that do not count can be put in the middle, where they move neither tail.
     x, y = (mean[:, None] @ plane)[:, 0].T
-    turn = np.arctan2(y, x)
-    cos, sin = np.cos(turn), np.sin(turn)
+    rotation = np.arctan2(y, x)
+    cos, sin = np.cos(rotation), np.sin(rotation)
     plane = plane @ np.array([[cos, -sin], [sin, cos]]).transpose(2, 0, 1)
-    along, across = pixels.mix(density, plane).split(1, 1)
+    along, across = affine(density, plane).split(1, 1)
     tangents = across.mul_(stained).div_(along.clamp_(min=1e-6))
     ranks = _tail_ranks(count)
     ranks = np.stack([ranks, density.shape[2] - 1 - ranks], 1)
@@ -111,14 +131,14 @@ def _two_stains(density: Tensor) -> tuple[np.ndarray, np.ndarray]:
 
     stains = np.stack([np.cos(angles), np.sin(angles)], 2) @ plane.swapaxes(1, 2)
     stains = np.where(stains[:, :1, :1] > stains[:, 1:, :1], stains, stains[:, ::-1])
-    are_apart = angles[:, 1] - angles[:, 0] >= _LEAST_ANGLE
-    return stains, are_apart & (stains[:, 0, 0] >= _LEAST_RED) & (count >= pixels.FEWEST_PIXELS)
+    are_apart = angles[:, 1] - angles[:, 0] >= _MIN_ANGLE
+    return stains, are_apart & (stains[:, 0, 0] >= _MIN_RED) & (count >= tissue.MIN_PIXELS)
 
 
-def _one_stain(density: Tensor, tissue: Tensor) -> tuple[np.ndarray, np.ndarray]:
+def _one_stain(density: Tensor) -> tuple[np.ndarray, np.ndarray]:
     """The tissue's mean colour stands for the nearer standard stain, and the other is absent."""
     stains = _STANDARD[:, :3].copy()
-    [total] = pixels.sums(density * tissue)
+    [total] = sums(density)
     nearer = np.argmax(stains @ total)
     if total.any():
         stains[nearer] = total / np.linalg.norm(total)
@@ -135,13 +155,13 @@ def _tail_ranks(counts: np.ndarray) -> np.ndarray:
 
 
 def _order_statistics(values: Tensor, ranks: np.ndarray) -> np.ndarray:
-    """Of (N, C, pixels) values, which it reorders, those of the (N, C, K) ranks."""
+    """The values that have the (N, C, K) ranks among (N, C, pixels), which are reordered."""
     if not values.is_cpu:
         places = torch.from_numpy(ranks).to(values.device)
         return values.sort(2).values.gather(2, places).cpu().numpy().astype(np.float64)
     rows, found = values.numpy(), np.empty(ranks.shape)
     for index, rank in np.ndenumerate(ranks):
         row = rows[index[:2]]
-        row.partition(rank)  # NumPy selects with SIMD, for one rank at a time; torch does not
+        row.partition(rank)  # Unlike torch, NumPy selects with SIMD, but only a single rank.
         found[index] = row[rank]
     return found

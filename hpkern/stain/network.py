@@ -5,17 +5,20 @@ import numbers
 from collections.abc import Iterator
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from hpkern._runtime.memory import with_huge_pages
-from hpkern.ops.color import cpu_only
-from hpkern.stain import pixels, restoration
+from hpkern.ops.color.functional import gamut_blend
+from hpkern.stain import restoration, tissue
+from hpkern.stain.blocks import LARGE_BLOCK, batch_slices
 from hpkern.stain.normalizer import Normalizer
+from hpkern.stain.staining import GLASS
 from hpkern.stain.unet import REACH, STRIDE, UNet
 
-_MOST_WIDTH, _MOST_STEPS = 128, 10**9
-_TILE = 24 * STRIDE  # on Zen 5, within a tenth of the speed of larger ones
+_MAX_WIDTH, _MAX_STEPS = 128, 10**9
+_TILE = 24 * STRIDE  # On Zen 5, larger tiles were at most a tenth faster.
 
 
 class Network(Normalizer):
@@ -34,7 +37,7 @@ class Network(Normalizer):
         super().__init__()
         self.width, self.steps = _checked(width, steps)
         self.unet: UNet | None = None
-        self._frozen: dict[torch.device, UNet] = {}  # the copies that run
+        self._frozen: dict[torch.device, UNet] = {}  # Each device's copy for inference.
         self.register_load_state_dict_post_hook(_require_finite_weights)
         self.register_load_state_dict_post_hook(_drop_frozen_copies)
 
@@ -45,48 +48,48 @@ class Network(Normalizer):
     def fit(self, template: Any) -> Self:
         """Train anew, on the template's device. Many images of one laboratory do best."""
         with torch.inference_mode(False), torch.enable_grad():
-            patches = restoration.TemplatePatches(template)
+            patches = restoration.TemplatePatches(template, self.staining)
             unet = UNet(self.width).to(patches.device)
             restoration.train(unet, patches, self.steps)
         return self.adopt(unet)
 
     def adopt(self, unet: UNet) -> Self:
-        """Take a U-Net that was trained elsewhere on `restoration.loss`, and changes no more."""
+        """Use a U-Net that has finished training elsewhere, on `restoration.loss`."""
         unet.zero_grad()
         self.width, self.unet = unet.width, unet.requires_grad_(False)
         self._frozen = {}
         return self
+
+    def find_blank(self, images: Tensor) -> np.ndarray:
+        return tissue.judge(images, self.staining).unusable
 
     def normalize(self, images: Tensor) -> Tensor:
         assert self.unet is not None
         if images.device not in self._frozen:
             self._frozen[images.device] = self.unet.frozen(images.device)
         out = with_huge_pages(torch.empty_like(images))
-        height, width = images.shape[2:]
+        count, _, height, width = images.shape
         # A CPU gains little from a batch, whose size would change the convolutions' rounding.
-        groups = pixels.groups(images, min(height, _TILE) * min(width, _TILE))
-        singles = (slice(index, index + 1) for index in range(len(images)))
+        block_size = 1 if images.is_cpu else LARGE_BLOCK
+        parts = batch_slices(count, min(height, _TILE) * min(width, _TILE), block_size)
+        has_dim_glass = tissue.has_dim_glass(images)
         with torch.autocast(images.device.type, enabled=False):
-            for group, rows, columns in itertools.product(
-                singles if images.is_cpu else groups, _spans(height), _spans(width)
-            ):
+            for part, rows, columns in itertools.product(parts, _spans(height), _spans(width)):
                 seen, kept, target = zip(rows, columns, strict=True)
-                self._repaint(images[group, :, *seen], kept, out[group, :, *target])
+                window = images[part, :, *seen]
+                out[part, :, *target] = self._recolour(window, kept, has_dim_glass[part])
         return out
 
-    def _repaint(self, window: Tensor, kept: tuple[slice, slice], out: Tensor) -> None:
+    def _recolour(
+        self, window: Tensor, kept: tuple[slice, ...], has_dim_glass: np.ndarray
+    ) -> Tensor:
         inside = window[:, :, *kept]
-        if pixels.is_all_glass(inside):
-            out.copy_(inside.clamp(0, 1) if inside.is_floating_point() else inside)
-            return
-        x = pixels.to_levels(window).view(window.shape).div_(127.5).sub_(1)
-        logits = self._frozen[window.device](x)[:, :, *kept]
-        if cpu_only.has_cpu_kernel(inside):
-            out.copy_(cpu_only.paint(inside, logits, pixels.FADE))
-            return
-        painted = logits.contiguous().tanh_().add_(1).mul_(127.5)
-        levels = pixels.to_levels(inside).view(inside.shape)
-        pixels.store_levels(out, pixels.spare_glass(levels, painted))
+        is_part = inside.shape != window.shape
+        if is_part and 3 * tissue.count(inside, GLASS[None]).sum() == inside.numel():
+            return inside.clamp(0, 1) if inside.is_floating_point() else inside
+        x = tissue.artefacts_as_glass(window, self.staining, has_dim_glass).div_(127.5).sub_(1)
+        colours = self._frozen[window.device](x)[:, :, *kept]
+        return gamut_blend(inside, colours, self.staining.recoloured(has_dim_glass))
 
     def get_extra_state(self) -> dict[str, Any]:
         own = {"width": self.width, "steps": self.steps, "fitted": self.is_fitted}
@@ -131,10 +134,10 @@ def _require_finite_weights(network: Network, _: Any) -> None:
 
 
 def _checked(width: Any, steps: Any) -> tuple[int, int]:
-    for name, value, most in ("width", width, _MOST_WIDTH), ("steps", steps, _MOST_STEPS):
-        if not (isinstance(value, numbers.Integral) and 1 <= int(value) <= most):
+    for name, value, maximum in ("width", width, _MAX_WIDTH), ("steps", steps, _MAX_STEPS):
+        if not (isinstance(value, numbers.Integral) and 1 <= int(value) <= maximum):
             raise ValueError(
-                f"{name} must be a whole number from 1 to {most}, got {value!r:.60}; "
+                f"{name} must be a whole number from 1 to {maximum}, got {value!r:.60}; "
                 "a template goes to fit()"
             )
     return int(width), int(steps)

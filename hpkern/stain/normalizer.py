@@ -1,7 +1,5 @@
 """The interface of all stain normalisers."""
 
-import math
-import numbers
 from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
@@ -10,23 +8,31 @@ import torch
 from torch import Tensor
 
 import hpkern.stain
-from hpkern.ops.color import arguments
-from hpkern.stain import pixels
-from hpkern.stain.samples import ImageTransform, batches_in
+from hpkern._runtime.memory import with_huge_pages
+from hpkern.ops.color.functional import check_images, check_range
+from hpkern.stain import tissue
+from hpkern.stain.blocks import block_size_for_steps, blocks
+from hpkern.stain.levels import affine, store_levels, to_levels
+from hpkern.stain.staining import H_AND_E, Staining
+from hpkern.stain.transform import ImageTransform
+
+_LUMA = np.array([[0.299], [0.587], [0.114]])  # Rec. 601
 
 
 class Normalizer(ImageTransform):
     """Brings images to one appearance: `normalizer.fit(template)(images)`.
 
     Takes and returns what `HEDJitter` does, with the same dtype, layout and device, and without
-    gradients. No image's result depends on the others in its batch. Images without tissue come
-    back unchanged.
+    gradients. No image's result depends on the others in its batch. Only stained tissue is measured
+    or recoloured: glass, ink, blood, and black or transparent areas are not. An image without
+    tissue, or whose stains are not H&E, comes back unchanged.
 
     A subclass defines `normalize`; and, if it learns anything, `fit` and `is_fitted`. What is no
     parameter or buffer goes into the state_dict through `get_extra_state` and `set_extra_state`.
     """
 
     format_version: ClassVar[int] = 1
+    staining: Staining = H_AND_E
 
     @property
     def is_fitted(self) -> bool:
@@ -48,11 +54,12 @@ class Normalizer(ImageTransform):
         raise NotImplementedError
 
     def find_blank(self, images: Tensor) -> np.ndarray:
-        return pixels.find_blank(images)
+        """(N,) bool: which of the images to leave unchanged."""
+        return tissue.judge(images, self.staining).blank
 
     def forward(self, *inputs: Any, return_blank: bool = False) -> Any:
         """With `return_blank`, also a bool tensor, (N,) or (), of the images left unchanged."""
-        if torch.compiler.is_compiling():  # the steps depend on the data, and some are NumPy's
+        if torch.compiler.is_compiling():  # The steps depend on the data, and some use NumPy.
             return torch.compiler.disable(self.forward)(*inputs, return_blank=return_blank)
         if not self.is_fitted:
             name = type(self).__name__
@@ -60,6 +67,7 @@ class Normalizer(ImageTransform):
         flags = []
 
         def transform(images: Tensor, masks: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
+            check_images(images)
             result, blank = self._on_batch(images if images.ndim == 4 else images[None])
             if return_blank:
                 flags.append(torch.from_numpy(blank).to(images.device).view(images.shape[:-3]))
@@ -71,9 +79,7 @@ class Normalizer(ImageTransform):
     @torch.no_grad()
     def _on_batch(self, images: Tensor) -> tuple[Tensor, np.ndarray]:
         images = images.detach()
-        self.check_first_gpu_batch(images)
-        if images.is_cpu:
-            arguments.require_colours(images)
+        check_range(images, synchronize=True)
         blank = self.find_blank(images)
         if blank.all():
             return images.clone(), blank
@@ -113,104 +119,11 @@ class Grayscale(Normalizer):
     """Rec. 601 luma in all three channels. It needs no fit."""
 
     def find_blank(self, images: Tensor) -> np.ndarray:
-        # Dim glass takes no harm from turning grey, and its tint would tell its scanner.
-        return pixels.find_bare(images, pixels.LEAST_SHARE)
+        # Dim glass and ink take no harm from turning grey, and their tints would tell the scanner.
+        return tissue.is_all_glass(images)
 
     def normalize(self, images: Tensor) -> Tensor:
-        luma = np.array([[0.299], [0.587], [0.114]])
-        return pixels.map_colours(images, lambda x, _: pixels.mix(x, luma).clamp_(0, 255))
-
-
-class MatchingNormalizer(Normalizer):
-    """Measures a few statistics of the source, and maps colours so that they match the template's.
-
-    A subclass defines `measure` and `match`. Statistics are float64 arrays that stay on the host,
-    so `to`, `half` and `cuda` are never needed and change nothing.
-    """
-
-    statistics_shape: ClassVar[tuple[int, ...]]
-    measured_pixels: ClassVar[int]  # of a larger image, an even grid is measured
-
-    def __init__(self, max_gain: float = 5.0) -> None:
-        super().__init__()
-        self.max_gain = _checked_gain(max_gain)
-        self.template: np.ndarray | None = None
-        self.source: np.ndarray | None = None
-
-    def measure(self, levels: Tensor) -> np.ndarray:
-        """(N, *statistics_shape), finite even for glass."""
-        raise NotImplementedError
-
-    def match(self, images: Tensor, source: np.ndarray, template: np.ndarray) -> Tensor:
-        """`source` has the statistics of each image, or one set for them all."""
-        raise NotImplementedError
-
-    def check_template(self, statistics: np.ndarray) -> None:
-        """Raise if images cannot be matched to it."""
-
-    @property
-    def is_fitted(self) -> bool:
-        return self.template is not None
-
-    def fit(self, template: Any) -> Self:
-        statistics = self._measure_together(template, "template")
-        self.check_template(statistics)
-        self.template = statistics
-        return self
-
-    def fit_source(self, tiles: Any) -> Self:
-        self.source = None if tiles is None else self._measure_together(tiles, "source")
-        return self
-
-    def _measure_together(self, samples: Any, role: str) -> np.ndarray:
-        levels = pixels.pool(batches_in(samples), self.measured_pixels)
-        if levels is None:
-            raise pixels.no_tissue(role)
-        return self.measure(levels)[0]
-
-    def find_blank(self, images: Tensor) -> np.ndarray:
-        # A slide's map needs no tissue to measure, and a sliver left out would show as a seam.
-        return pixels.find_blank(images) if self.source is None else pixels.find_bare(images)
-
-    def normalize(self, images: Tensor) -> Tensor:
-        assert self.template is not None
-        if self.source is not None:
-            return self.match(images, self.source[None], self.template)
-        grid = pixels.thin_out(images, self.measured_pixels)
-        groups = pixels.groups(grid, grid.shape[2] * grid.shape[3])
-        source = np.concatenate([self.measure(pixels.to_levels(grid[each])) for each in groups])
-        return self.match(images, source, self.template)
-
-    def get_extra_state(self) -> dict[str, Any]:
-        fitted = {"template": self.template, "source": self.source}
-        tensors = {name: torch.tensor(each) for name, each in fitted.items() if each is not None}
-        return super().get_extra_state() | {"max_gain": self.max_gain} | tensors
-
-    def set_extra_state(self, state: dict[str, Any]) -> None:
-        super().set_extra_state(state)
-        self.max_gain, self.template, self.source = (
-            _checked_gain(state.get("max_gain")),
-            self._checked_statistics(state.get("template")),
-            self._checked_statistics(state.get("source")),
-        )
-
-    def _checked_statistics(self, saved: Any) -> np.ndarray | None:
-        if saved is None:
-            return None
-        shape = self.statistics_shape
-        if not (isinstance(saved, Tensor) and saved.shape == shape and saved.isfinite().all()):
-            raise ValueError(f"expected finite statistics of the shape {shape}, got {saved}")
-        return np.array(saved.tolist())
-
-    def extra_repr(self) -> str:
-        source = "each image" if self.source is None else "one slide"
-        return f"max_gain={self.max_gain}, fitted={self.is_fitted}, source={source!r}"
-
-
-def _checked_gain(gain: Any) -> float:
-    if not (isinstance(gain, numbers.Real) and 1 <= float(gain) < math.inf):
-        raise ValueError(
-            f"max_gain must be a finite number of at least 1, got {gain!r:.60}; "
-            "a template goes to fit()"
-        )
-    return float(gain)
+        out = with_huge_pages(torch.empty_like(images))
+        for block in blocks(images, block_size_for_steps(images)):
+            store_levels(out[block], affine(to_levels(images[block]), _LUMA).clamp_(0, 255))
+        return out

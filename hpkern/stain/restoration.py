@@ -9,16 +9,16 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.optim.lr_scheduler import LambdaLR
 
-from hpkern.ops.color.function import hsv_jitter
-from hpkern.stain import pixels
-from hpkern.stain.geometry import uniform
+from hpkern.ops.color.functional import hsv_jitter
+from hpkern.stain import tissue
 from hpkern.stain.groups import Basic
 from hpkern.stain.samples import batches_in
+from hpkern.stain.staining import H_AND_E, Staining
 
 BATCH_SIZE = 16
 PATCH_SIZE = 64
 _REGION_SIZE = 3 * PATCH_SIZE
-_MOST_REGIONS = 1024  # 113 MB
+_MAX_REGIONS = 1024  # 113 MB
 
 
 class TemplatePatches:
@@ -27,15 +27,14 @@ class TemplatePatches:
     Of a large template, a random sample of regions is kept. They stay on the CPU.
     """
 
-    def __init__(self, template: Any) -> None:
+    def __init__(self, template: Any, staining: Staining = H_AND_E) -> None:
         self.regions: list[Tensor] = []
-        for seen, region in enumerate(_tissue_regions(template)):
+        regions = tissue.usable_images(_regions(template), staining, "template")
+        for seen, region in enumerate(regions):
             self.device = region.device
-            if (slot := seen if seen < _MOST_REGIONS else _draw(seen + 1)) < _MOST_REGIONS:
-                levels = pixels.to_levels(region).round_().to("cpu", torch.uint8)
-                self.regions[slot : slot + 1] = [levels.view(region.shape[1:])]
-        if not self.regions:
-            raise pixels.no_tissue("template")
+            if (slot := seen if seen < _MAX_REGIONS else _draw(seen + 1)) < _MAX_REGIONS:
+                levels = tissue.artefacts_as_glass(region, staining, tissue.has_dim_glass(region))
+                self.regions[slot : slot + 1] = [levels[0].round_().to("cpu", torch.uint8)]
         if all(torch.equal(each.amin((1, 2)), each.amax((1, 2))) for each in self.regions):
             raise ValueError("the template is one flat colour, with no tissue structure to learn")
 
@@ -51,10 +50,10 @@ class TemplatePatches:
         return patch
 
 
-def spoil(colours: Tensor) -> Tensor:
+def jitter_hsv(colours: Tensor) -> Tensor:
     """HSV jitter of ±1 on float images. The value follows the rule for the saturation."""
-    hue, saturation, value = (uniform(len(colours), -1, 1, colours.device) for _ in range(3))
-    jittered = hsv_jitter(colours, hue.flatten(), saturation.flatten())
+    hue, saturation, value = (colours.new_empty(len(colours)).uniform_(-1, 1) for _ in range(3))
+    jittered, value = hsv_jitter(colours, hue, saturation), value.view(-1, 1, 1, 1)
     room = torch.where(value < 0, 1, 1 - colours.amax(1, keepdim=True))
     return jittered.mul_(room.mul_(value).add_(1))
 
@@ -62,7 +61,7 @@ def spoil(colours: Tensor) -> Tensor:
 def loss(unet: nn.Module, patches: Tensor) -> Tensor:
     """The mean squared error, in [−1, 1], of restoring a batch of uint8 patches."""
     colours = Basic()(patches).to(torch.float32, memory_format=torch.channels_last).div_(255)
-    return F.mse_loss(unet(2 * spoil(colours) - 1).float(), 2 * colours - 1)
+    return F.mse_loss(unet(2 * jitter_hsv(colours) - 1).float(), 2 * colours - 1)
 
 
 def optimizer(unet: nn.Module) -> torch.optim.Optimizer:
@@ -86,14 +85,13 @@ def train(unet: nn.Module, patches: TemplatePatches, steps: int) -> None:
             schedule.step()
 
 
-def _tissue_regions(template: Any) -> Iterator[Tensor]:
+def _regions(template: Any) -> Iterator[Tensor]:
     """(1, 3, h, w) views."""
     for images in batches_in(template):
         for image in images[:, None] if images.numel() else ():
             down, across = (math.ceil(length / _REGION_SIZE) for length in image.shape[2:])
             for band in image.tensor_split(down, 2):
-                regions = band.tensor_split(across, 3)
-                yield from (each for each in regions if not pixels.find_blank(each)[0])
+                yield from band.tensor_split(across, 3)
 
 
 def _draw(count: int) -> int:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from hpkern.ops.color.arguments import Density
+from hpkern.ops.color.functional import Density
 from hpkern.stain.jitter import HEDJitter
 
 _GAP, _CAPTION = 4, 22  # pixels

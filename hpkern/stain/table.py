@@ -7,14 +7,15 @@ import torch
 from torch import Tensor
 
 from hpkern._runtime.memory import with_huge_pages
-from hpkern.stain import pixels
-from hpkern.stain.normalizer import MatchingNormalizer
+from hpkern.stain.blocks import block_size_for_steps, blocks
+from hpkern.stain.levels import copy_colours
+from hpkern.stain.matching import MatchingNormalizer
 
 _COLOURS = 1 << 24
 
 
 class _Table(NamedTuple):
-    """What has been done for one slide's map on one device."""
+    """The table of one slide's map on one device, and how many pixels that map has had."""
 
     key: tuple[Any, ...]
     pixels_mapped: int = 0
@@ -53,7 +54,13 @@ class TableNormalizer(MatchingNormalizer):
     def _current_table(self, device: torch.device) -> _Table:
         if self.source is None or self.template is None:
             raise RuntimeError("there is a table only after fit(template) and fit_source(tiles)")
-        key = (device, self.max_gain, self.source.tobytes(), self.template.tobytes())
+        key = (
+            device,
+            self.max_gain,
+            self.source_spares_dim_glass,
+            self.source.tobytes(),
+            self.template.tobytes(),
+        )
         table = self._table
         return table if table.key == key else _Table(key)
 
@@ -72,14 +79,14 @@ class TableNormalizer(MatchingNormalizer):
         return packed
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_table": _Table(())}  # 64 MiB that can be made again
+        return super().__getstate__() | {"_table": _Table(())}  # Its 64 MiB can be made again.
 
 
 def _look_up(images: Tensor, colours: Tensor) -> Tensor:
     out = with_huge_pages(torch.empty_like(images))
-    for block in pixels.blocks(images):
+    for block in blocks(images, block_size_for_steps(images)):
         red, green, blue = images[block].unbind(1)
         index = blue.int().add_(green.int(), alpha=1 << 8).add_(red.int(), alpha=1 << 16)
         found = colours.index_select(0, index.flatten()).view(torch.uint8).view(*index.shape, 4)
-        pixels.store(out[block], found[..., :3].movedim(-1, 1))
+        copy_colours(out[block], found[..., :3].movedim(-1, 1))
     return out

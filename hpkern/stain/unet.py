@@ -10,8 +10,8 @@ from torch.nn import functional as F
 from torch.nn.utils import fuse_conv_bn_eval
 
 LEVELS = 5
-STRIDE = 2**LEVELS  # shifting the input by a multiple of this shifts the output alike
-REACH = 2 * STRIDE  # a block of whole strides depends on no input further outside it
+STRIDE = 2**LEVELS  # Shifting the input by a multiple of this shifts the output alike.
+REACH = 2 * STRIDE  # A block of whole strides depends on no input further outside it than this.
 
 _SLOPE = 0.2
 
@@ -52,16 +52,19 @@ class UNet(nn.Module):
         return x
 
     def frozen(self, device: torch.device) -> "UNet":
-        """A float32 copy for inference, with the batch norms folded in, and without the tanh."""
+        """A float32 copy for inference, with the batch norms folded in. Its output is in [0, 1]."""
         unet: Any = copy.deepcopy(self).to(device, torch.float32).requires_grad_(False).eval()
         for down in unet.down:
             down[0] = fuse_conv_bn_eval(down[0], down.pop(1))
         for up, after in zip(unet.up[:-1], unet.after, strict=False):
             norm = after.pop(0)
             up.coarse, up.skip = (fuse_conv_bn_eval(each, norm) for each in (up.coarse, up.skip))
+        # (tanh(x) + 1) / 2 = sigmoid(2x)
+        for parameter in unet.up[-1].parameters():
+            parameter *= 2
+        unet.after[-1] = nn.Sigmoid()
         for up in unet.up:
             up.frozen_kernel = up.kernel()
-        unet.after[-1] = nn.Identity()
         return unet
 
 

@@ -12,6 +12,7 @@ import torch
 
 import hpkern
 from hpkern import functional as HF
+from hpkern.bench.normalizers import template
 from hpkern.check.case import Case, error
 from hpkern.stain.unet import UNet
 
@@ -109,13 +110,12 @@ def colours(poisoned):
 
 @functools.cache
 def fitted_normalizers():
-    template = torch.linspace(0, 0.8, 192).view(8, 8, 3).movedim(-1, 0)
     network = hpkern.stain.Network().adopt(UNet(1))
-    return hpkern.stain.Reinhard().fit(template).fit_source(template**2), network
+    return hpkern.stain.Reinhard().fit(template()).fit_source((template() / 255) ** 2), network
 
 
 def cpu_only(poisoned):
-    """The kernels that stand in for steps of PyTorch."""
+    """The kernels that only the CPU has."""
     dtype, seed = random.choice([torch.uint8] * 2 + [*FLOATS]), random.randrange(1000)
     size = random.choice([sizes(2, 5000)] * 4 + [(131, 9), (3, 530)])
     values = torch.rand(random.randrange(4), 3, *size, dtype=torch.float64)
@@ -132,7 +132,8 @@ def cpu_only(poisoned):
         return HF.combine_stains(laid_out(HF.separate_stains(images)), dtype=dtype)
 
     def normalize(images):
-        return normalizer(images)
+        unchanged = normalizer(images)  # Random colours seldom pass for tissue.
+        return normalizer.normalize(images) if images.numel() else unchanged
 
     normalizer = random.choice(fitted_normalizers())
     functions = augment, augment, normalize, separate_and_combine, hpkern.relevance_index

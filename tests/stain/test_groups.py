@@ -1,4 +1,4 @@
-"""The augmentation groups, and each of their steps against a plain definition."""
+"""The augmentation groups: what they take, and what they draw."""
 
 import numpy as np
 import pytest
@@ -6,17 +6,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
-from scipy import ndimage
 
 import hpkern
-from hpkern.stain import GROUPS, augmentation, degradation, geometry
+from hpkern.stain import GROUPS, augmentation
+from tests.stain.images import seeded
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
-
-
-def seeded(transform, *inputs):
-    torch.manual_seed(1)
-    return transform(*inputs)
 
 
 def quadrant(height, width):
@@ -24,10 +19,6 @@ def quadrant(height, width):
     mask = torch.zeros(height, width, dtype=torch.int64)
     mask[: height // 2, : width // 3] = 1
     return mask
-
-
-def column(*values):
-    return torch.tensor(values).view(-1, 1, 1, 1)
 
 
 @pytest.mark.parametrize("name", GROUPS)
@@ -71,15 +62,6 @@ def test_basic_draws_turns_and_flips_uniformly(width, turns, where):
     assert counts.tolist() == pytest.approx([1600 / len(seen)] * len(seen), rel=0.25)
 
 
-@pytest.mark.parametrize("width", [4, 5])
-def test_both_ways_of_turning_agree(width):
-    images = torch.rand(40, 3, 4, width)
-    symmetries, results = geometry.Symmetries.draw(images, False), torch.empty(2, *images.shape)
-    symmetries.move_one_by_one(images, results[0])
-    symmetries.move_together(images, results[1])
-    assert torch.equal(*results)
-
-
 @pytest.mark.parametrize("name", ["basic", "bc"])
 @pytest.mark.parametrize("dtype", ["uint16", "int32", "uint32", "float32"])
 def test_instance_ids_survive(name, dtype):
@@ -95,14 +77,28 @@ def test_a_big_endian_mask():
 
 
 @pytest.mark.parametrize("name", ["basic", "bc"])
-def test_a_single_oblong_image_takes_quarter_turns(name):
-    shapes = {augmentation(name)(np.zeros((6, 9, 3), np.uint8)).shape for _ in range(20)}
-    assert shapes == {(6, 9, 3), (9, 6, 3)}
+def test_lone_oblong_images_keep_their_shape_and_so_collate(name):
+    sample = torch.rand(3, 6, 9), quadrant(6, 9)
+    images, masks = torch.utils.data.default_collate(
+        [augmentation(name)(sample) for _ in range(30)]
+    )
+    assert images.shape == (30, 3, 6, 9) and len(masks.unique(dim=0)) >= 4
+
+
+@pytest.mark.parametrize("name", ["basic", "hed-light"])
+def test_alpha_moves_with_its_image_and_transparent_pixels_keep_their_values(name):
+    opaque = 255 * quadrant(24, 24).byte()
+    rgb = torch.randint(256, (8, 3, 24, 24), dtype=torch.uint8)
+    rgba = torch.cat([rgb, opaque.expand(8, 1, -1, -1)], 1) * (opaque > 0)
+    result, mask = seeded(augmentation(name), rgba, opaque.expand(8, -1, -1))
+    on_white = seeded(augmentation(name), rgb.masked_fill(opaque == 0, 255))
+    assert torch.equal(result[:, 3], mask) and not torch.equal(mask[0], mask[1])
+    assert torch.equal(result[:, :3], on_white * (mask[:, None] > 0))
 
 
 @pytest.mark.parametrize("where", DEVICES)
 @pytest.mark.parametrize("name", ["basic", "morphology", "hsv-strong"])
-@pytest.mark.parametrize("shape", [(8, 48, 48), (3, 40, 64), (5, 400, 400)])
+@pytest.mark.parametrize("shape", [(8, 48, 48), (3, 40, 64), (3, 260, 260)])
 def test_masks_move_with_their_images(name, shape, where):
     labels = quadrant(*shape[1:]).expand(shape).to(where)
     large_ids = labels * (2**40 + 1)
@@ -191,52 +187,6 @@ def test_the_hed_presets_do_not_tint_glass():
     assert means.std(1).max() < 0.01
 
 
-def test_the_grid_is_a_zoom_about_the_centre_of_the_turned_image():
-    image, zoom = torch.rand(1, 3, 10, 14), 0.8
-    choices = torch.tensor([[True, False, True]])
-    turned = torch.empty(1, 3, 14, 10)
-    geometry.Symmetries(choices, (14, 10)).move(image, turned)
-    grid = geometry.sampling_grid(choices, column(zoom), torch.zeros(1, 2, 14, 10), image.shape[2:])
-    centre = np.array([6.5, 4.5])
-    expected = [
-        ndimage.affine_transform(
-            each, np.eye(2) / zoom, centre - centre / zoom, order=1, mode="reflect"
-        )
-        for each in turned[0].numpy()
-    ]
-    np.testing.assert_allclose(geometry.resample(image, grid, "bilinear")[0], expected, atol=1e-5)
-
-
-@pytest.mark.parametrize(("strength", "sigma"), [(80.0, 9.0), (120.0, 11.0)])
-def test_the_elastic_field_has_the_statistics_of_smoothed_uniform_noise(strength, sigma):
-    field = geometry.elastic_field(
-        torch.randn(1500, 2, 14, 15), column(*[strength] * 1500), column(*[sigma] * 1500), (32, 40)
-    ).numpy()
-    noise = np.random.default_rng(0).uniform(-1, 1, (1200, 1200))
-    exact = strength * ndimage.gaussian_filter(noise, sigma, mode="wrap")
-    np.testing.assert_allclose(field.std((0, 1)), exact.std(), rtol=0.08)
-    for lag in (1, 10, 25):
-        for axis in (-1, -2):
-            steps = [each.swapaxes(axis, -1) for each in (field, exact)]
-            ours, theirs = ((each[..., lag:] - each[..., :-lag]).std() for each in steps)
-            assert ours == pytest.approx(theirs, rel=0.04)
-
-
-def test_blur_and_contrast_match_their_definitions():
-    x, values = torch.rand(3, 3, 9, 11), (0.1, 0.6, 1.0)
-    blurred, contrasted = (
-        degradation.blur(x, column(*values)),
-        degradation.change_contrast(x.clone(), 1.5 * column(*values)),
-    )
-    for index, (image, value) in enumerate(zip(x.numpy(), values, strict=True)):
-        expected = ndimage.gaussian_filter(image, value, mode="nearest", radius=3, axes=(1, 2))
-        np.testing.assert_allclose(blurred[index], expected, atol=1e-6)
-        luma = image.mean((1, 2)) @ [0.299, 0.587, 0.114]
-        np.testing.assert_allclose(
-            contrasted[index], np.clip(luma + 1.5 * value * (image - luma), 0, 1), atol=1e-6
-        )
-
-
 def test_gradients_and_autocast():
     images = torch.rand(2, 3, 16, 16, requires_grad=True)
     result = seeded(augmentation("hed-light"), images)
@@ -246,6 +196,20 @@ def test_gradients_and_autocast():
         assert torch.equal(seeded(augmentation("hed-light"), images), result)
     with torch.no_grad():
         assert (seeded(augmentation("hed-light"), images) - result).abs().max() < 2e-4
+
+
+def test_compiles_to_one_graph():
+    images, masks = torch.rand(2, 3, 16, 16), quadrant(16, 16).expand(2, -1, -1)
+    transform = augmentation("hed-light")
+    result, moved = seeded(torch.compile(transform, fullgraph=True, backend="eager"), images, masks)
+    expected, wanted = seeded(transform, images, masks)
+    assert torch.equal(moved, wanted) and (result - expected).abs().mean() < 0.1  # but for noise
+
+
+@pytest.mark.parametrize("name", ["cuda", "triton"])
+def test_a_back_end_without_these_kernels_raises(name):
+    with hpkern.use_backend(name), pytest.raises(RuntimeError, match=f"augment has no '{name}'"):
+        augmentation("basic")(torch.rand(3, 8, 8))
 
 
 def test_refuses():

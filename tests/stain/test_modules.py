@@ -1,6 +1,7 @@
 """HEDJitter and HSVJitter: what they take, what they draw, and the pipelines they work in."""
 
 import math
+import os
 import pickle
 import subprocess
 import sys
@@ -15,17 +16,13 @@ import hpkern
 from hpkern import functional as HF
 from hpkern.data.images import read_image
 from tests.native_build import ROOT
+from tests.stain.images import seeded
 
 both = pytest.mark.parametrize("module", [hpkern.HEDJitter, hpkern.HSVJitter])
 
 
 def tile(*shape):
     return torch.randint(60, 200, shape or (3, 12, 16), dtype=torch.uint8)
-
-
-def seeded(transform, *inputs, **named):
-    torch.manual_seed(1)
-    return transform(*inputs, **named)
 
 
 @both
@@ -58,6 +55,20 @@ def test_standardises(module):
         seeded(jitter, np.asarray(image)), (plain / 255 - 0.5) * 4, atol=0.008
     )
     assert seeded(jitter, image).shape == (3, 12, 16)
+
+
+@both
+def test_alpha_and_transparent_pixels_are_kept(module):
+    image = tile(4, 12, 16)
+    image[3], image[3, :, :5] = 200, 0
+    on_white = image[:3].masked_fill(image[3] == 0, 255)
+    result = seeded(module(), image)
+    assert torch.equal(result[:3, :, 5:], seeded(module(), on_white)[..., 5:])
+    assert torch.equal(result[..., :5], image[..., :5]) and torch.equal(result[3], image[3])
+    picture = seeded(module(), Image.fromarray(image.movedim(0, -1).numpy()))
+    assert picture.mode == "RGBA" and np.array_equal(picture, result.movedim(0, -1))
+    assert (255 * seeded(module(dtype=torch.float32), image) - result).abs().max() < 0.501
+    assert torch.equal(seeded(module(mean=0.5), image), seeded(module(mean=0.5), on_white))
 
 
 def test_hed_draws_are_six_independent_uniforms_per_image():
@@ -198,7 +209,7 @@ def test_needs_neither_torchvision_nor_pillow():
         (lambda: hpkern.HEDJitter()(tile(2, 2, 3, 8, 8)), "flatten the leading axes"),
         (lambda: hpkern.HEDJitter(dtype=torch.bfloat16)(tile(8, 8, 3).numpy()), "NumPy has no"),
         (lambda: hpkern.HSVJitter(20), "hue must be.*from 0 to 1, got 20"),
-        (lambda: hpkern.HEDJitter()(Image.new("RGBA", (4, 4))), r"'RGBA'.*convert\(\"RGB\"\)"),
+        (lambda: hpkern.HEDJitter()(Image.new("P", (4, 4))), r"'P'.*convert\(\"RGBA\"\)"),
         (lambda: hpkern.HEDJitter()(np.zeros((3, 8, 8), np.uint8)), "as a tensor"),
         (lambda: hpkern.HEDJitter()(np.full((8, 8, 3), 200.0)), "divide"),
         (lambda: hpkern.HEDJitter()(np.zeros((8, 8, 3), np.uint16)), "got torch.uint16"),
@@ -214,7 +225,7 @@ def test_refuses(call, message):
 
 @pytest.mark.gpu
 @both
-def test_on_a_gpu_only_the_first_batch_is_checked(module):
+def test_on_a_gpu_only_the_first_batch_is_waited_for(module):
     images = torch.rand(4, 3, 16, 16, device="cuda")
     jitter = module()
     with pytest.raises(ValueError, match="divide"):
@@ -226,6 +237,19 @@ def test_on_a_gpu_only_the_first_batch_is_checked(module):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert len(result.unique(dim=0)) == 4
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["cuda", "triton", "reference"])
+def test_on_a_gpu_a_later_batch_of_levels_fails_an_assertion(name):
+    """In a process of its own, because a device-side assertion ends the CUDA context."""
+    script = (
+        "import torch, hpkern; jitter, x = hpkern.HEDJitter(), torch.rand(3, 8, 8, device='cuda');"
+        "jitter(x); print('first', flush=True); jitter(255 * x); torch.cuda.synchronize()"
+    )
+    environment = os.environ | {"HPKERN_BACKEND": name}
+    run = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True)
+    assert b"first" in run.stdout and b"device-side assert" in run.stderr
 
 
 @pytest.mark.parametrize(

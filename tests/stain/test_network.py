@@ -11,6 +11,7 @@ from hpkern.data.images import read_image
 from hpkern.stain import Network, Normalizer, network, restoration
 from hpkern.stain.unet import REACH, STRIDE, UNet, UpConvolution, pad
 from tests.conftest import CPU_BACKENDS
+from tests.stain.images import spread
 
 PINK, PURPLE = torch.tensor([[220.0, 130, 180], [90, 50, 140]]).view(2, 3, 1, 1)
 
@@ -18,10 +19,6 @@ PINK, PURPLE = torch.tensor([[220.0, 130, 180], [90, 50, 140]]).view(2, 3, 1, 1)
 def tissue(count, height, width):
     share = F.interpolate(torch.rand(count, 1, height // 8 + 1, width // 8 + 1), (height, width))
     return (PINK + share * (PURPLE - PINK)).byte()
-
-
-def spread(images):
-    return images.float().mean((2, 3)).std(0).mean()
 
 
 @pytest.fixture(scope="module")
@@ -42,12 +39,12 @@ def test_the_folded_kernel_is_upsampling_and_a_convolution(height, width):
 
 def test_the_frozen_copy_is_the_same_network(fitted):
     x = torch.rand(2, 3, 40, 33)
-    torch.testing.assert_close(fitted.unet.frozen(x.device)(x).tanh(), fitted.unet.eval()(x))
+    torch.testing.assert_close(fitted.unet.frozen(x.device)(x) * 2 - 1, fitted.unet.eval()(x))
 
 
 @pytest.mark.parametrize("backend", CPU_BACKENDS, indirect=True)
-def test_the_kernel_paints_as_pytorch_does(fitted, backend):
-    images = torch.rand(2, 3, 30, 43).mT
+def test_the_kernels_agree_with_the_reference(fitted, backend):
+    images = (tissue(2, 30, 43) / 255 + 0.2 * torch.randn(2, 3, 30, 43)).clamp(0, 1).mT
     with hpkern.use_backend("reference"):
         expected = fitted(images)
     torch.testing.assert_close(fitted(images), expected)
@@ -86,10 +83,12 @@ def test_it_learns_to_undo_a_change_of_colour(fitted):
     assert F.l1_loss(restored.float(), clean.float()) < F.l1_loss(tinted.float(), clean.float())
 
 
-def test_spoiling_moves_the_value_both_ways_and_stays_in_range():
-    spoilt = restoration.spoil(torch.tensor([0.5, 0.2, 0.4]).view(1, 3, 1, 1).repeat(2000, 1, 1, 1))
-    value = spoilt.amax(1)
-    assert spoilt.min() >= 0 and value.min() < 0.01 and 0.74 < value.max() <= 0.75
+def test_the_training_jitter_moves_the_value_both_ways_and_stays_in_range():
+    jittered = restoration.jitter_hsv(
+        torch.tensor([0.5, 0.2, 0.4]).view(1, 3, 1, 1).repeat(2000, 1, 1, 1)
+    )
+    value = jittered.amax(1)
+    assert jittered.min() >= 0 and value.min() < 0.01 and 0.74 < value.max() <= 0.75
 
 
 @given(st.integers(1, 70), st.integers(1, 70))
@@ -156,10 +155,10 @@ def test_a_seed_repeats_the_fit_of_a_small_template_in_any_grad_mode():
 
 
 def test_a_large_template_is_sampled_throughout(monkeypatch):
-    monkeypatch.setattr(restoration, "_MOST_REGIONS", 20)
+    monkeypatch.setattr(restoration, "_MAX_REGIONS", 20)
     tiles = tissue(200, 16, 16)
-    tiles[:, 0] = torch.arange(200).view(-1, 1, 1)
-    kept = [int(patch[0, 0, 0]) for patch in restoration.TemplatePatches(iter(tiles))]
+    tiles[:, :, 0, 0] = torch.tensor([255, 0, 255]) + torch.arange(200)[:, None] * torch.eye(3)[1]
+    kept = [int(region[1, 0, 0]) for region in restoration.TemplatePatches(iter(tiles)).regions]
     assert len(set(kept)) == 20 and 5 <= sum(index >= 100 for index in kept) <= 15
 
 
@@ -169,7 +168,7 @@ def test_bad_input_is_named():
     with pytest.raises(ValueError, match="template has no tissue"):
         Network().fit(torch.full((3, 64, 64), 243, dtype=torch.uint8))
     with pytest.raises(ValueError, match="one flat colour"):
-        Network().fit(torch.full((3, 64, 64), 100, dtype=torch.uint8))
+        Network().fit(PINK.byte().expand(3, 64, 64))
     with pytest.raises(ValueError, match=r"width must be .* got 0"):
         Network(width=0)
 

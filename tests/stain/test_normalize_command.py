@@ -12,6 +12,7 @@ from hpkern.bench.normalizers import template, tissue
 from hpkern.cli.stain_files import SHEET_NAME, plan
 from hpkern.data.images import read_image
 from tests.commands import invoke
+from tests.stain.images import h_dab
 
 
 def save(image, path):
@@ -72,6 +73,14 @@ def test_bad_and_blank_files_are_reported_and_the_rest_is_written(options):
     assert result.exit_code == 1 and "cut.png" in result.stderr and "missing.png" in result.stderr
     assert "unchanged: tiles/a/[glass]" in result.stdout and "2 of 4" in result.stdout
     assert set(contents("out")) == {"a/x.png", "a/[glass]\nå.png", SHEET_NAME}
+
+
+def test_images_of_other_stains_are_copied_and_listed():
+    save(h_dab(1), "tiles/a/dab.png")
+    result = normalize("tiles/a --out out")
+    assert result.exit_code == 0 and "Not H&E, so left unchanged: tiles/a/dab.png" in result.stdout
+    assert result.stdout.count("unchanged") == 1
+    assert np.array_equal(read_image("out/dab.png"), read_image("tiles/a/dab.png"))
 
 
 def test_an_image_that_exhausts_memory_does_not_lose_the_rest(monkeypatch):

@@ -12,10 +12,11 @@ from PIL import Image
 import hpkern
 from hpkern import stain
 from hpkern.bench.normalizers import SOURCE_STAINS, template, tissue
-from hpkern.data.images import read_image
 from hpkern.stain import table
+from hpkern.stain.staining import H_AND_E
+from hpkern.stain.tissue import sample
 from tests.conftest import CPU_BACKENDS
-from tests.stain.test_normalizers import distance, glass
+from tests.stain.images import distance, glass, read_images
 
 
 def torchstain_macenko(image, target=None):
@@ -25,6 +26,10 @@ def torchstain_macenko(image, target=None):
     if target is not None:
         normalizer.fit(target)
     return normalizer.normalize(image, stains=False)[0].movedim(-1, 0)
+
+
+def tissue_mask(image):
+    return sample(image[None], H_AND_E).tissue.view(image.shape[1:]).bool()
 
 
 def test_grayscale_is_pillows():
@@ -42,9 +47,11 @@ def test_macenko_agrees_with_torchstain(h, e, standard):
 
 
 def test_macenko_agrees_with_torchstain_on_monuseg(real_data):
-    for path in sorted((real_data / "monuseg/images").iterdir()):
-        image = torch.from_numpy(read_image(path)).movedim(-1, 0)
-        assert distance(stain.Macenko().fit()(image), torchstain_macenko(image)) <= 2, path
+    """torchstain measures every pixel, so it is shown glass in place of what is not tissue."""
+    for image in read_images(real_data, "monuseg/images/*"):
+        mask = tissue_mask(image)
+        expected = torchstain_macenko(image.where(mask, 239))
+        assert distance(stain.Macenko().fit()(image)[:, mask], expected[:, mask]) <= 2
 
 
 def test_macenko_spares_glass_without_changing_the_tissue():
@@ -74,20 +81,19 @@ def test_reinhard_matches_the_tissue_in_cielab(h, e):
     from skimage import color
 
     def tissue_lab(image):
-        array = image.movedim(0, -1).numpy()
-        return color.rgb2lab(array)[array[..., 1] <= 205]
+        return color.rgb2lab(image.movedim(0, -1).numpy())[tissue_mask(image)]
 
     torch.manual_seed(0)
     image = tissue((1, 48, 48), strengths=(h, e))[0]
     source, target = tissue_lab(image), tissue_lab(template())
     gain = np.minimum(target.std(0) / source.std(0), 5)
     expected = 255 * color.lab2rgb((source - source.mean(0)) * gain + target.mean(0))
-    result = stain.Reinhard().fit(template())(image).movedim(0, -1)[image[1] <= 205]
+    result = stain.Reinhard().fit(template())(image).movedim(0, -1)[tissue_mask(image)]
     assert np.abs(result.numpy() - expected).max() < 1
 
 
 @pytest.mark.parametrize("backend", CPU_BACKENDS, indirect=True)
-def test_reinhards_kernel_matches_its_steps_in_pytorch(backend):
+def test_reinhards_kernels_agree_with_the_reference(backend):
     normalizer = stain.Reinhard().fit(template()).fit_source(tissue((1, 48, 48)))
     colours = torch.rand(2, 3, 40, 41) ** 2
     with hpkern.use_backend("reference"):

@@ -11,11 +11,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
+import hpkern
 from hpkern import stain
 from hpkern.bench.meters import peak_bytes
 from hpkern.bench.normalizers import template, tissue
 from hpkern.data.images import read_image
-from hpkern.stain import pixels
+from hpkern.stain import blocks
+from hpkern.stain.staining import H_AND_E
+from hpkern.stain.tissue import pool
+from tests.stain.images import distance, flat, glass, spread
 
 MATCHING = [stain.Macenko, stain.Reinhard, stain.LUT]
 KINDS = [stain.Grayscale, *MATCHING]
@@ -31,18 +35,6 @@ def normalizer(request):
 @pytest.fixture(params=["per image", "per slide"])
 def either_way(request, normalizer):
     return normalizer.fit_source(tissue((2, 48, 48)) if request.param == "per slide" else None)
-
-
-def glass(*shape):
-    return (243 + 2 * torch.randn(shape)).round().to(torch.uint8)
-
-
-def distance(a, b):
-    return (a.float() - b.float()).abs().max().item()
-
-
-def spread(images):
-    return images.float().mean((2, 3)).std(0).mean().item()
 
 
 def test_blank_tiles_come_back_unchanged_and_flagged(either_way):
@@ -68,14 +60,6 @@ def test_the_glass_of_a_dim_scan_is_blank_but_faint_tissue_is_not(kind, level):
     for images in batch, batch / 255:
         result, blank = normalizer(images, return_blank=True)
         assert blank.tolist() == [True, False, False] and torch.equal(result[0], images[0])
-
-
-def test_grey_tissue_in_a_greenish_scan_is_not_blank():
-    batch = (glass(3, 3, 40, 40) - torch.tensor([45, 23, 43]).view(3, 1, 1)).byte()
-    batch[1, :, :, :3] = torch.tensor([185, 180, 188]).view(3, 1, 1)  # a fibre
-    batch[2] = torch.tensor([210, 200, 205]).view(3, 1, 1)  # the strongest tint that is glass
-    for images in batch, batch / 255:
-        assert pixels.find_blank(images).tolist() == [True, False, True]
 
 
 def test_grayscale_takes_the_tint_out_of_dim_glass():
@@ -158,7 +142,8 @@ def test_the_steps_for_other_devices_agree_on_the_cpu(either_way, monkeypatch):
     images = tissue((2, 48, 48))
     expected = either_way(images)
     monkeypatch.setattr(torch.Tensor, "is_cpu", False)
-    assert distance(either_way(images), expected) <= 1
+    with hpkern.use_backend("reference"):
+        assert distance(either_way(images), expected) <= 1
 
 
 def test_a_compiled_model_may_contain_one():
@@ -270,14 +255,14 @@ def test_fit_takes_images_in_any_packaging(kind):
 
 
 def test_a_long_stream_is_pooled_evenly_in_bounded_memory():
-    tiles = (torch.tensor([255, green, 255]).byte().view(1, 3, 1, 1) for green in range(200))
-    levels = pixels.pool((each.expand(1, 3, 16, 16) for each in tiles), 1000)
-    assert 1000 <= levels.shape[2] <= 4000 and abs(levels[:, 1].mean() - 99.5) < 5
+    tiles = (flat((255, green, 255), 16, 16, noise=0)[None] for green in range(200))
+    colours = pool(tiles, H_AND_E, 1000).images
+    assert 1000 <= colours[:, 1].numel() <= 4000 and abs(255 * colours[:, 1].mean() - 99.5) < 5
 
 
 @given(height=st.integers(1, 10**5), width=st.integers(1, 10**5), most=st.integers(100, 10**5))
 def test_the_measured_grid_is_neither_too_large_nor_too_small(height, width, most):
-    grid = pixels.thin_out(torch.empty(1, 3, height, width, device="meta"), most)
+    grid = blocks.subsample(torch.empty(1, 3, height, width, device="meta"), most)
     assert min(height * width, most / 5) <= grid.numel() // 3 <= most
     assert grid.numel() == 3 * height * width or height * width > most
 
@@ -287,7 +272,8 @@ def test_blocks_change_nothing(kind, monkeypatch):
     normalizer, images = kind().fit(template()), tissue((3, 20, 30))
     expected = normalizer(images)
     for budget in 16, 100, 1300:
-        monkeypatch.setattr(pixels, "_CPU_BLOCK_PIXELS", budget)
+        for name in "blocks.SMALL_BLOCK", "tissue.LARGE_BLOCK", "reinhard.LARGE_BLOCK":
+            monkeypatch.setattr(f"hpkern.stain.{name}", budget)
         assert torch.equal(normalizer(images), expected)
 
 
@@ -346,7 +332,7 @@ def test_bad_input(kind):
         with pytest.raises(ValueError, match="source has no tissue"):
             kind().fit_source(nothing)
     with pytest.raises(ValueError, match=r"template (shows only one stain|is one flat colour)"):
-        kind().fit(torch.full_like(image, 100))
+        kind().fit(flat((220, 130, 180), 32, 32, noise=0))
     with pytest.raises(TypeError, match="read the file"):
         kind().fit("template.png")
     with pytest.raises(ValueError, match="a template goes to fit"):

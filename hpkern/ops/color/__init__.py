@@ -1,1 +1,1 @@
-"""Per-pixel colour maps: stain (HED) and HSV jitter."""
+"""Per-pixel colour maps: stain (HED) and HSV jitter, and the steps of the stain normalisers."""

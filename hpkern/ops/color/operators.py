@@ -1,69 +1,30 @@
-"""The torch operators: allocation, autograd and calling a back end's kernels."""
+"""The torch operators: validation, allocation, and the derivatives of the two jitters.
 
-import functools
-import math
-from collections.abc import Callable, Sequence
+Images are (N, 3, H, W), and each parameter has a first axis of N.
+"""
+
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from hpkern._runtime.eager import define_operator
+from hpkern._runtime.caching import cached
 from hpkern._runtime.memory import new_empty, with_huge_pages
-from hpkern._runtime.validation import check_tensor, common_device
-from hpkern.ops.color import arguments, reference
-from hpkern.ops.color.primitives import KERNELS
+from hpkern._runtime.operators import operator
+from hpkern._runtime.validation import check_tensor
+from hpkern.ops.color import checks, reference
+from hpkern.ops.color.checks import GAMUT_SHAPE, HED_STAINS, UNSCALED
+from hpkern.ops.color.primitives import CPU_KERNELS, KERNELS
 
-_GRADIENT_TILE = 4096  # pixels per partial sum; fixed, so that sums do not depend on the threads
+_GRADIENT_TILE = 4096  # Pixels per partial sum. It is fixed, so no sum depends on the threads.
 
-
-@functools.lru_cache
-def stain_space(stains: tuple[float, ...], offset: float, white: float) -> tuple[float, ...]:
-    """The fields of StainSpace in csrc/color/kernels.h."""
-    return (*arguments.inverse(stains), *stains, offset, math.log2(white))
-
-
-def _empty(images: Tensor, dtype: torch.dtype) -> Tensor:
-    interleaved = 0 < images.stride(1) < images.stride(3)
-    layout = torch.channels_last if interleaved else torch.contiguous_format
-    return torch.empty_like(images, dtype=dtype, memory_format=layout)
+# For a call of `log_affine` without them: a bound that never binds, and the gamut of all colours.
+_NO_BOUND, _ALL_COLOURS = (2.0, 1.0, 1.0), ((0.0, 0.0, 0.0, 1.0),) * 5
 
 
-def _kernels(backend: str, images: Tensor) -> Any:
-    return KERNELS.primitives(KERNELS.resolve(backend, images))
-
-
-def _parameter(values: Tensor, name: str, images: Tensor) -> Tensor:
-    values = (values.cpu() if images.is_cpu else values).float().contiguous()
-    arguments.require_finite(values, name)
-    return values if values.device == images.device else values.to(images.device)
-
-
-def mapped(kernel: Callable[..., bool], images: Tensor, dtype: torch.dtype, *others: Any) -> Tensor:
-    out = with_huge_pages(_empty(images, dtype))
-    if out.numel() and not kernel(images, out, *others):
-        arguments.require_colours(images)
-    return out
-
-
-def _check(images: Tensor, dtype: torch.dtype, shape: tuple[int, ...], **named: Tensor) -> None:
-    """For a direct call of an operator. Each parameter is `shape` for each image."""
-    arguments.check_images(images)
-    arguments.output_format(images.dtype, None, None, dtype)
-    check_tensor(images, "images", (len(images), 3, *images.shape[-2:]), images.dtype)
-    for name, values in named.items():
-        check_tensor(values, name, (len(images), *shape), values.dtype)
-
-
-def _check_backward(grad_out: Tensor, images: Tensor, alpha: Tensor, beta: Tensor, *_: Any) -> None:
-    _check(images, images.dtype, (3,), alpha=alpha, beta=beta)
-    common_device(images, grad_out)
-    check_tensor(grad_out, "grad_out", images.shape, images.dtype)
-    if not images.is_floating_point():
-        raise TypeError(f"only float images have a gradient, got {images.dtype}")
-
-
-def _hed_jitter(
+@operator("hed_jitter")
+def hed_jitter(
     images: Tensor,
     alpha: Tensor,
     beta: Tensor,
@@ -73,13 +34,17 @@ def _hed_jitter(
     dtype: torch.dtype,
     backend: str,
 ) -> Tensor:
-    kernels = _kernels(backend, images)
-    alpha, beta = _parameter(alpha, "alpha", images), _parameter(beta, "beta", images)
-    space = stain_space(tuple(stains), *arguments.offset_and_white(density))
-    return mapped(kernels.log_affine, images, dtype, alpha, beta, None, None, space, (*scaling,))
+    kernels = KERNELS.primitives(KERNELS.resolve(backend, images))
+    out = with_huge_pages(_empty_like(images, dtype, scaling))
+    alpha, beta = _parameter(alpha, "alpha", images, (3,)), _parameter(beta, "beta", images, (3,))
+    space, in_range = _encode_space(tuple(stains), density), _range_flag(images)
+    if out.numel():
+        kernels.log_affine(images, out, in_range, alpha, beta, None, None, None, space, (*scaling,))
+    return _if_in_range(out, in_range, images)
 
 
-def _hed_jitter_backward(
+@operator("hed_jitter_backward")
+def hed_jitter_backward(
     grad_out: Tensor,
     images: Tensor,
     alpha: Tensor,
@@ -91,41 +56,41 @@ def _hed_jitter_backward(
     backend: str,
 ) -> tuple[Tensor, Tensor]:
     """Return the images' gradient (empty unless `for_images`) and partial sums of the others."""
+    kernels = KERNELS.primitives(KERNELS.resolve(backend, images, grad_out))
     grad_images, partials = _empty_gradients(images, for_images)
+    check_tensor(grad_out, "grad_out", images.shape, images.dtype)
+    alpha, beta = _parameter(alpha, "alpha", images, (3,)), _parameter(beta, "beta", images, (3,))
     if images.numel():
-        _kernels(backend, images).log_affine_backward(
-            images,
-            grad_out,
-            with_huge_pages(grad_images) if for_images else None,
-            partials,
-            _parameter(alpha, "alpha", images),
-            _parameter(beta, "beta", images),
-            stain_space(tuple(stains), *arguments.offset_and_white(density)),
-            tuple(scaling),
-            _GRADIENT_TILE,
-        )
+        target = with_huge_pages(grad_images) if for_images else None
+        constants = _encode_space(tuple(stains), density), (*scaling,), _GRADIENT_TILE
+        kernels.log_affine_backward(images, grad_out, target, partials, alpha, beta, *constants)
     return grad_images, partials
 
 
 def _empty_gradients(images: Tensor, for_images: bool) -> tuple[Tensor, Tensor]:
+    checks.check_images(images, ndims=(4,))
+    if not images.is_floating_point():
+        raise TypeError(f"only float images have a gradient, got {images.dtype}")
     count, _, height, width = images.shape
     tiles = (height * width + _GRADIENT_TILE - 1) // _GRADIENT_TILE
-    grad_images = _empty(images, images.dtype) if for_images else new_empty(images, 0)
+    grad_images = _empty_like(images, images.dtype) if for_images else new_empty(images, 0)
     return grad_images, new_empty(images, count, tiles, 6, dtype=torch.float32)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:3])
-    *ctx.constants, _, ctx.backend = inputs[3:]
+def _save_for_hed(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    images, alpha, beta, stains, density, scaling, _, ctx.backend = inputs
+    ctx.constants = stains, density, scaling
+    ctx.save_for_backward(images, alpha, beta)
 
 
-def _hed_gradients(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
+def _differentiate_hed(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
     images, alpha, beta = ctx.saved_tensors
     if images.dtype == torch.uint8:
         images, grad_out = images / 255, grad_out.float()
     for_images, for_alpha, for_beta = ctx.needs_input_grad[:3]
+    stains, density, scaling = ctx.constants
     grad_images, partials = hed_jitter_backward(
-        grad_out, images, alpha, beta, *ctx.constants, for_images, ctx.backend
+        grad_out, images, alpha, beta, stains, density, scaling, for_images, ctx.backend
     )
     sums = partials.sum(1) if for_alpha or for_beta else partials
     return (
@@ -136,36 +101,8 @@ def _hed_gradients(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
     )
 
 
-def _log_affine(
-    images: Tensor,
-    matrix: Tensor,
-    offset: float,
-    white: float,
-    backend: str,
-    bound: Tensor | None = None,
-) -> Tensor:
-    kernels = _kernels(backend, images)
-    change = _parameter(matrix - torch.eye(3, device=matrix.device), "matrix", images)
-    alpha, beta = change.new_ones(len(images), 3), change.new_zeros(len(images), 3)
-    parameters = alpha, beta, change, None if bound is None else _parameter(bound, "bound", images)
-    space = stain_space(arguments.HED_STAINS, offset, white)
-    return mapped(kernels.log_affine, images, images.dtype, *parameters, space, arguments.UNSCALED)
-
-
-def _check_log_affine(
-    images: Tensor,
-    matrix: Tensor,
-    offset: float,
-    white: float,
-    backend: str,
-    bound: Tensor | None = None,
-) -> None:
-    _check(images, images.dtype, (3, 3), matrix=matrix)
-    if bound is not None:
-        _check(images, images.dtype, (3,), bound=bound)
-
-
-def _hsv_jitter(
+@operator("hsv_jitter")
+def hsv_jitter(
     images: Tensor,
     hue: Tensor,
     saturation: Tensor,
@@ -173,54 +110,214 @@ def _hsv_jitter(
     dtype: torch.dtype,
     backend: str,
 ) -> Tensor:
-    kernels = _kernels(backend, images)
-    hue, saturation = _parameter(hue, "hue", images), _parameter(saturation, "saturation", images)
-    return mapped(kernels.hsv, images, dtype, hue, saturation, (*scaling,))
+    kernels = KERNELS.primitives(KERNELS.resolve(backend, images))
+    out = with_huge_pages(_empty_like(images, dtype, scaling))
+    hue, in_range = _parameter(hue, "hue", images, ()), _range_flag(images)
+    saturation = _parameter(saturation, "saturation", images, ())
+    if out.numel():
+        kernels.hsv(images, out, in_range, hue, saturation, (*scaling,))
+    return _if_in_range(out, in_range, images)
 
 
-def _hsv_gradients(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
-    images, hue, saturation = ctx.saved_tensors
+def _save_for_hsv(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    images, hue, saturation, ctx.scaling, _, _ = inputs
+    ctx.save_for_backward(images, hue, saturation)
+
+
+def _differentiate_hsv(ctx: Any, grad_out: Tensor) -> tuple[Tensor | None, ...]:
+    """There is no kernel for this, so it differentiates the reference's formula."""
+    inputs = images, hue, saturation = ctx.saved_tensors
     x = images / 255 if images.dtype == torch.uint8 else images.float()
-    [scaling] = ctx.constants
-    channels = [
-        each * scale for each, scale in zip(grad_out.float().unbind(1), scaling[:3], strict=True)
+    hue, saturation = (each.to(x).view(-1, 1, 1, 1) for each in (hue, saturation))
+    channels = zip(grad_out.float().unbind(1), ctx.scaling[:3], strict=True)
+    grad_colours = torch.stack([channel * scale for channel, scale in channels], 1)
+    grads = torch.func.vjp(reference.shift_hsv, x, hue, saturation)[1](grad_colours)
+    wanted = [
+        grad.reshape(input.shape).to(input) if needed else None
+        for grad, input, needed in zip(grads, inputs, ctx.needs_input_grad, strict=False)
     ]
-    _, pull_back = torch.func.vjp(
-        reference.shift_hsv, x, *(each.to(x).view(-1, 1, 1, 1) for each in (hue, saturation))
-    )[:2]
-    grads = zip(
-        pull_back(torch.stack(channels, 1)), ctx.saved_tensors, ctx.needs_input_grad, strict=False
+    return *wanted, None, None, None
+
+
+@operator("log_affine")
+def log_affine(
+    images: Tensor,
+    matrix: Tensor,
+    offset: float,
+    white: float,
+    backend: str,
+    bound: Tensor | None = None,
+    gamut: Tensor | None = None,
+) -> Tensor:
+    kernels = KERNELS.primitives(KERNELS.resolve(backend, images))
+    out = with_huge_pages(_empty_like(images, images.dtype))
+    if bound is None:
+        bound = checks.per_image(_NO_BOUND, images, (3,))
+    if gamut is None:
+        gamut = checks.per_image(_ALL_COLOURS, images, GAMUT_SHAPE)
+    bound, gamut = _parameter(bound, "bound", images, (3,)), _gamuts(gamut, images)
+    matrix = _parameter(matrix, "matrix", images, (3, 3))
+    space, in_range = checks.stain_space(HED_STAINS, offset, white).encode(), _range_flag(images)
+    if out.numel():
+        kernels.log_affine(images, out, in_range, None, None, matrix, bound, gamut, space, UNSCALED)
+    return _if_in_range(out, in_range, images)
+
+
+@operator("separate_stains")
+def separate_stains(images: Tensor, stains: Sequence[float], density: str, backend: str) -> Tensor:
+    kernels = CPU_KERNELS.primitives(CPU_KERNELS.resolve(backend, images))
+    out = with_huge_pages(_empty_planes(images, 3))
+    space, in_range = _encode_space(tuple(stains), density), _range_flag(images)
+    if out.numel():
+        kernels.separate_stains(images, out, in_range, space)
+    return _if_in_range(out, in_range, images)
+
+
+@operator("combine_stains")
+def combine_stains(
+    amounts: Tensor, stains: Sequence[float], density: str, dtype: torch.dtype, backend: str
+) -> Tensor:
+    kernels = CPU_KERNELS.primitives(CPU_KERNELS.resolve(backend, amounts))
+    out, space = (
+        with_huge_pages(_empty_planes(amounts, 3, dtype)),
+        _encode_space(tuple(stains), density),
     )
-    return *(
-        grad.reshape(like.shape).to(like) if needed else None for grad, like, needed in grads
-    ), *[None] * 3
+    checks.check_amounts(amounts)
+    if out.numel():
+        kernels.combine_stains(amounts, out, space)
+    return out
 
 
-hed_jitter_backward = define_operator(
-    "hed_jitter_backward",
-    _hed_jitter_backward,
-    lambda _, images, *others: _empty_gradients(images, others[-2]),
-    check=_check_backward,
-)
-hed_jitter = define_operator(
-    "hed_jitter",
-    _hed_jitter,
-    lambda images, *others: _empty(images, others[-2]),
-    _hed_gradients,
-    _save,
-    check=lambda images, a, b, *others: _check(images, others[-2], (3,), alpha=a, beta=b),
-)
-log_affine = define_operator(
-    "log_affine",
-    _log_affine,
-    lambda images, *_: _empty(images, images.dtype),
-    check=_check_log_affine,
-)
-hsv_jitter = define_operator(
-    "hsv_jitter",
-    _hsv_jitter,
-    lambda images, *others: _empty(images, others[-2]),
-    _hsv_gradients,
-    _save,
-    check=lambda images, h, s, *others: _check(images, others[-2], (), hue=h, saturation=s),
-)
+@operator("rgb_to_lab")
+def rgb_to_lab(images: Tensor, backend: str) -> Tensor:
+    kernels = CPU_KERNELS.primitives(CPU_KERNELS.resolve(backend, images))
+    out = _empty_planes(images, 3)
+    if out.numel():
+        kernels.rgb_to_lab(images, out)
+    return out
+
+
+@operator("lab_affine")
+def lab_affine(images: Tensor, gain: Tensor, shift: Tensor, gamut: Tensor, backend: str) -> Tensor:
+    kernels = CPU_KERNELS.primitives(CPU_KERNELS.resolve(backend, images))
+    out, gamut = with_huge_pages(_empty_like(images, images.dtype)), _gamuts(gamut, images)
+    gain, shift = _parameter(gain, "gain", images, (3,)), _parameter(shift, "shift", images, (3,))
+    if out.numel():
+        kernels.lab_affine(images, out, gain, shift, gamut)
+    return out
+
+
+@operator("gamut_weights")
+def gamut_weights(images: Tensor, gamut: Tensor, backend: str) -> Tensor:
+    kernels = CPU_KERNELS.primitives(CPU_KERNELS.resolve(backend, images))
+    out, gamut = _empty_planes(images, 1), _gamuts(gamut, images)
+    if out.numel():
+        kernels.gamut_weights(images, out, gamut)
+    return out
+
+
+@operator("gamut_counts")
+def gamut_counts(images: Tensor, gamuts: Tensor, backend: str) -> Tensor:
+    kernels = CPU_KERNELS.primitives(CPU_KERNELS.resolve(backend, images, gamuts))
+    out = _zero_counts(images, gamuts)
+    if images.numel():
+        kernels.gamut_counts(images, out, gamuts.contiguous())
+    return out
+
+
+def _zero_counts(images: Tensor, gamuts: Tensor) -> Tensor:
+    checks.check_images(images, ndims=(4,))
+    check_tensor(gamuts, "gamuts", (*gamuts.shape[:1], *GAMUT_SHAPE), torch.float32)
+    return new_empty(images, images.shape[0], gamuts.shape[0], dtype=torch.int64).zero_()
+
+
+@operator("gamut_blend")
+def gamut_blend(images: Tensor, colours: Tensor, gamut: Tensor, backend: str) -> Tensor:
+    kernels = CPU_KERNELS.primitives(CPU_KERNELS.resolve(backend, images, colours))
+    out, gamut = with_huge_pages(_empty_like(images, images.dtype)), _gamuts(gamut, images)
+    check_tensor(colours, "colours", images.shape, torch.float32)
+    if out.numel():
+        kernels.gamut_blend(images, out, colours, gamut)
+    return out
+
+
+def _empty_like(images: Tensor, dtype: torch.dtype, scaling: Sequence[float] = UNSCALED) -> Tensor:
+    """Validate the images, and allocate a result that is interleaved if they are."""
+    checks.check_images(images, ndims=(4,))
+    checks.check_output_dtype(images.dtype, dtype, scaling)
+    _, channel_stride, _, column_stride = images.stride()
+    layout = torch.channels_last if 0 < channel_stride < column_stride else torch.contiguous_format
+    return torch.empty_like(images, dtype=dtype, memory_format=layout)
+
+
+def _empty_planes(images: Tensor, channels: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    """Validate the images, and allocate a result that is contiguous, as the reference's is."""
+    checks.check_images(images, ndims=(4,))
+    checks.check_output_dtype(torch.uint8, dtype, UNSCALED)
+    count, _, height, width = images.shape
+    return new_empty(images, count, channels, height, width, dtype=dtype)
+
+
+def _parameter(values: Tensor, name: str, images: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """Validate a parameter, and return it as contiguous float32 on the images' device."""
+    checks.check_per_image(values, name, images.shape[0], shape)
+    if images.is_cpu and not values.is_cpu:
+        values = values.cpu()
+    values = values.float().contiguous()
+    checks.check_finite(values, name)
+    return values if images.is_cpu else values.to(images.device)
+
+
+def _gamuts(gamut: Tensor, images: Tensor) -> Tensor:
+    return _parameter(gamut, "gamut", images, GAMUT_SHAPE)
+
+
+@cached
+def _encode_space(stains: tuple[float, ...], density: str) -> tuple[float, ...]:
+    return checks.stain_space(stains, *checks.offset_and_white(density)).encode()
+
+
+def _range_flag(images: Tensor) -> Tensor | None:
+    return None if images.dtype == torch.uint8 else images.new_ones(1, dtype=torch.int32)
+
+
+def _if_in_range(out: Tensor, in_range: Tensor | None, images: Tensor) -> Tensor:
+    if in_range is not None:
+        checks.check_range_flag(in_range, images)
+    return out
+
+
+hed_jitter.register_autograd(_differentiate_hed, _save_for_hed)
+hsv_jitter.register_autograd(_differentiate_hsv, _save_for_hsv)
+
+
+@hed_jitter.register_fake
+def _(
+    images: Tensor, alpha: Tensor, beta: Tensor, stains: Sequence[float], density: str,
+    scaling: Sequence[float], dtype: torch.dtype, backend: str,
+) -> Tensor:  # fmt: skip
+    return _empty_like(images, dtype, scaling)
+
+
+@hed_jitter_backward.register_fake
+def _(grad_out: Tensor, images: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
+    *_, for_images, _backend = others
+    return _empty_gradients(images, for_images)
+
+
+@hsv_jitter.register_fake
+def _(
+    images: Tensor, hue: Tensor, saturation: Tensor, scaling: Sequence[float], dtype: torch.dtype,
+    backend: str,
+) -> Tensor:  # fmt: skip
+    return _empty_like(images, dtype, scaling)
+
+
+log_affine.register_fake(lambda images, *_: _empty_like(images, images.dtype))
+separate_stains.register_fake(lambda images, *_: _empty_planes(images, 3))
+combine_stains.register_fake(lambda amounts, _s, _d, dtype, _: _empty_planes(amounts, 3, dtype))
+rgb_to_lab.register_fake(lambda images, _: _empty_planes(images, 3))
+lab_affine.register_fake(lambda images, *_: _empty_like(images, images.dtype))
+gamut_weights.register_fake(lambda images, *_: _empty_planes(images, 1))
+gamut_counts.register_fake(lambda images, gamuts, _: _zero_counts(images, gamuts))
+gamut_blend.register_fake(lambda images, *_: _empty_like(images, images.dtype))

@@ -14,7 +14,10 @@ from hpkern.recipes.runner import Plan, Run, Task, seeded
 from hpkern.recipes.stain_study.patches import ImageStore
 from hpkern.recipes.stain_study.settings import Settings
 from hpkern.recipes.stain_study.sites import Sites
-from hpkern.stain import pixels, restoration
+from hpkern.stain import restoration, tissue
+from hpkern.stain.blocks import subsample
+from hpkern.stain.levels import sums, to_levels
+from hpkern.stain.staining import H_AND_E
 from hpkern.stain.unet import UNet
 
 _KINDS: dict[str, type[stain.Normalizer]] = {
@@ -89,11 +92,10 @@ class Normalizers:
         self, normalizer: stain.Normalizer, device: torch.device
     ) -> Iterator[np.ndarray]:
         for slide in self.sites.slides:
-            # A lone image measures itself, and a slide of glass has nothing to measure.
-            pooled = len(slide) > 1 and not all(
-                pixels.find_blank(image[None])[0] for image in self._read(slide)
-            )
-            normalizer.fit_source(self._read(slide) if pooled else None)
+            try:
+                normalizer.fit_source(self._read(slide) if len(slide) > 1 else None)
+            except tissue.NoTissueError:  # Each image is then judged on its own.
+                normalizer.fit_source(None)
             for image in self._read(slide):
                 yield normalizer(image.to(device)).permute(1, 2, 0).cpu().numpy()
 
@@ -106,11 +108,10 @@ def site_colours(sites: Sites, images: ImageStore) -> dict[str, Any]:
     totals: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(4))
     for index, site in enumerate(sites.site_of):
         before, after = (
-            pixels.to_levels(pixels.thin_out(store.read(index)[None], _MEASURED_PIXELS))
-            for store in (sites.images, images)
+            subsample(store.read(index)[None], _MEASURED_PIXELS) for store in (sites.images, images)
         )
-        tissue = pixels.is_tissue(before)
-        totals[site] += pixels.sums(torch.cat([after * tissue, tissue], 1))[0]
+        is_tissue = tissue.sample(before, H_AND_E).tissue
+        totals[site] += sums(torch.cat([to_levels(after) * is_tissue, is_tissue], 1))[0]
     colours = {site: total[:3] / total[3] for site, total in totals.items() if total[3]}
     return {
         "colours": {site: colour.tolist() for site, colour in colours.items()},

@@ -6,7 +6,7 @@ import torch
 import hpkern
 from hpkern import functional as HF
 from hpkern.check.case import error
-from hpkern.ops.color import arguments
+from hpkern.ops.color.functional import HED_STAINS
 
 STANDARDISED = {"mean": (0.7, 0.5, 0.6), "std": (0.2, 0.25, 0.15)}
 
@@ -93,7 +93,7 @@ def test_opcheck(layout):
     scaling = (1.0, 2.0, 3.0, 0.0, 0.1, 0.2)
     images, alpha, beta = hed_inputs()
     images = images.detach().contiguous(memory_format=layout).requires_grad_()
-    constants = arguments.HED_STAINS, "tellez", scaling
+    constants = HED_STAINS, "tellez", scaling
     opcheck = torch.library.opcheck
     opcheck(torch.ops.hpkern.hed_jitter, (images, alpha, beta, *constants, torch.float32, "auto"))
     opcheck(

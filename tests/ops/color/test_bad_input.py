@@ -72,6 +72,20 @@ def test_one_stray_float_is_found_anywhere(dtype, backend):
                 HF.hed_jitter(images, (1, 1, 1), (0, 0, 0))
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, in Triton's interpreter
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_every_back_end_reports_a_stray_float(layout, device):
+    if device != "cpu":
+        pytest.skip("on a GPU this ends the process; see tests/stain/test_modules.py")
+    for value, index in (255, 0), (-0.51, 700), (math.nan, -1):
+        images = torch.rand(2, 3, 20, 20).contiguous(memory_format=layout)
+        images.as_strided([images.numel()], [1])[index] = value
+        with pytest.raises(ValueError, match=r"must lie in \[0, 1\]"):
+            HF.hed_jitter(images, (1, 1, 1), (0, 0, 0))
+        with pytest.raises(ValueError, match=r"must lie in \[0, 1\]"):
+            HF.hsv_jitter(images, 0, 0)
+
+
 def test_float64_runs_the_reference_unless_a_back_end_is_named():
     assert HF.hed_jitter(**NEUTRAL | {"images": IMAGES.double()}).dtype == torch.float64
     with hpkern.use_backend("cpu"), pytest.raises(RuntimeError, match="got float64"):
@@ -80,5 +94,5 @@ def test_float64_runs_the_reference_unless_a_back_end_is_named():
 
 def test_too_many_pixels():
     images = torch.zeros((), dtype=torch.uint8).expand(3, 2**18, 2**17)
-    with pytest.raises(ValueError, match=r"at most .* pixels, got \(3, 262144, 131072\)"):
+    with pytest.raises(ValueError, match=r"at most .* pixels, got \(1, 3, 262144, 131072\)"):
         HF.hsv_jitter(images, 0.1, 0.1)

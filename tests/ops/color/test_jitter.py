@@ -12,8 +12,6 @@ from hypothesis import strategies as st
 import hpkern
 from hpkern import functional as HF
 from hpkern.check.case import error
-from hpkern.ops.color.operators import stain_space
-from hpkern.ops.color.primitives import KERNELS
 from tests.conftest import CPU_BACKENDS
 
 HED = [[0.65, 0.70, 0.29], [0.07, 0.99, 0.11], [0.27, 0.57, 0.78]]
@@ -207,24 +205,6 @@ def test_empty_images(shape, device):
     assert HF.hsv_jitter(images, 0.1, 0.1).shape == shape
 
 
-def test_the_kernel_takes_any_map_that_is_affine_in_log_space(backend, device):
-    """As in Macenko's last step: each image's stains are replaced with a template's."""
-    images, offset, white = levels(2, 3, 8, 12, device=device), 1 / 255, 240 / 255
-    own = torch.tensor(HED)[:2] + 0.1 * torch.rand(2, 2, 3)
-    change = own.pinverse() @ torch.tensor([[0.56, 0.72, 0.41], [0.22, 0.80, 0.56]])
-    logs = torch.log((images.cpu().double() + 1) / 240)
-    exact = 240 * torch.einsum("nihw,nic->nchw", logs, change.double()).exp() - 1
-
-    out, ones = torch.empty_like(images), torch.ones(2, 3, device=device)
-    matrix = (change - torch.eye(3)).to(device)
-    space = stain_space((1.0, 0.0, 0.0, 0.0, 1.0, 0.0, 0.0, 0.0, 1.0), offset, white)
-    unscaled = (1.0, 1.0, 1.0, 0.0, 0.0, 0.0)
-    KERNELS.primitives(backend).log_affine(
-        images, out, ones, 0 * ones, matrix, None, space, unscaled
-    )
-    assert error(out, exact.clamp(0, 255)) < 0.501
-
-
 @pytest.mark.parametrize("density", DENSITIES)
 def test_separate_and_combine_are_the_two_halves_of_the_jitter(density):
     images, (alpha, beta) = levels(2, 3, 16, 16), draws(2)
@@ -245,7 +225,7 @@ def test_the_kernels_that_separate_and_combine(backend, density, dtype):
         planar = hpkern.reference.separate_stains(images).stride()
         assert (amounts.dtype, amounts.stride()) == (torch.float32, planar)
         assert HF.combine_stains(images.float()).stride() == planar
-        assert error(amounts, HF.separate_stains(exact, density)) < 2e-6
+        assert error(amounts, hpkern.reference.separate_stains(exact, density)) < 2e-6
         torch.testing.assert_close(HF.combine_stains(amounts, density, dtype=dtype), images)
 
     odd = torch.tensor([math.nan, math.inf, -math.inf]).diag()[:, None]

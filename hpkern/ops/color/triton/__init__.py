@@ -21,35 +21,44 @@ _LN2 = tl.constexpr(0.6931471805599453)
 def log_affine(
     images: Tensor,
     out: Tensor,
-    alpha: Tensor,
-    beta: Tensor,
+    in_range: Tensor | None,
+    alpha: Tensor | None,
+    beta: Tensor | None,
     matrix: Tensor | None,
     bound: Tensor | None,
+    gamuts: Tensor | None,
     space: tuple[float, ...],
     scaling: tuple[float, ...],
-) -> bool:
-    return _launch_map(images, out, alpha, beta, matrix, bound, space, scaling)
+) -> None:
+    # With a gamut, 16 pixels a thread would take nearly all of its registers.
+    per_thread = 4 if gamuts is not None else 16 // out.element_size()
+    parameters = in_range, alpha, beta, matrix, bound, gamuts, space, scaling
+    _launch_map(images, out, per_thread, *parameters)
 
 
 def hsv(
-    images: Tensor, out: Tensor, hue: Tensor, saturation: Tensor, scaling: tuple[float, ...]
-) -> bool:
-    return _launch_map(images, out, hue, saturation, None, None, None, scaling)
+    images: Tensor,
+    out: Tensor,
+    in_range: Tensor | None,
+    hue: Tensor,
+    saturation: Tensor,
+    scaling: tuple[float, ...],
+) -> None:
+    parameters = in_range, hue, saturation, None, None, None, None, scaling
+    _launch_map(images, out, 16 // out.element_size(), *parameters)
 
 
-def _launch_map(images: Tensor, out: Tensor, *parameters: object) -> bool:
+def _launch_map(images: Tensor, out: Tensor, per_thread: int, *parameters: object) -> None:
     count, _, height, width = images.shape
     # On an H100, more pixels a thread made interleaved float output 1.4 to 2.3 times slower.
-    size = out.element_size()
-    widest = 4 if size == 2 and out.stride(1) == 1 else 16 // size
+    widest = 4 if out.element_size() == 2 and out.stride(1) == 1 else per_thread
     group, interleaved, cropped, views = _plan(widest, images, out)
-    block = _THREADS * (4 if group == 1 else 16 // size)
+    block = _THREADS * (4 if group == 1 else per_thread)
     tiles = -(-height * width // block)
     triton_launch.launch(
         _map_kernel, (count * tiles,), images, out, *views, *parameters, height * width, width,
         tiles, block // group, group, interleaved, cropped, num_warps=_THREADS // 32,
     )  # fmt: skip
-    return True
 
 
 def log_affine_backward(
@@ -82,16 +91,18 @@ def _plan(widest: int, *tensors: Tensor) -> tuple[int, bool, bool, list[tuple[in
     cropped = any(row != width * pixel for _, _, row, pixel in views)
     if not interleaved and any(pixel != 1 for *_, pixel in views):
         return 1, False, cropped, views
+    # A power of two divides all of these distances exactly if it divides their bitwise OR.
     steps = width if cropped else height * width
     for image, channel, row, _ in views:
-        steps |= image | channel * (not interleaved) | row * cropped
-    group = widest if steps % widest == 0 else 4 if steps % 4 == 0 else 1
+        steps |= image | (0 if interleaved else channel) | (row if cropped else 0)
+    group = next(size for size in (widest, 4, 1) if steps % size == 0)
     return group, interleaved and group > 1, cropped, views
 
 
 @triton.jit
 def _map_kernel(
-    images, out, source, target, first, second, matrix, bound, space, scaling, pixels, width, tiles,
+    images, out, source, target, in_range, first, second, matrix, bound, gamuts, space, scaling,
+    pixels, width, tiles,
     GROUPS: tl.constexpr, P: tl.constexpr, INTERLEAVED: tl.constexpr, CROPPED: tl.constexpr,
 ):  # fmt: skip
     """`first` and `second` are alpha and beta or, without a `space`, hue and saturation."""
@@ -99,17 +110,25 @@ def _map_kernel(
     pixel = ((tl.program_id(0) % tiles).to(tl.int64) * GROUPS + tl.arange(0, GROUPS)) * P
     x = _load(images, source, image, pixel, pixels, width, P, INTERLEAVED, CROPPED)
     if images.dtype.element_ty != tl.uint8:
+        is_colour = [tl.abs(x[c] - 0.5) <= 1.0 for c in (0, 1, 2)]
+        all_colours = tl.min((is_colour[0] & is_colour[1] & is_colour[2]).to(tl.int32))
+        tl.store(in_range, 0, mask=all_colours == 0)
         x = _saturate(x[0]), _saturate(x[1]), _saturate(x[2])
     if space is None:
         y = _hsv(x, tl.load(first + image), tl.load(second + image))
     else:
-        rows, bias = _coefficients(first, second, matrix, space, image)
+        if matrix is None:
+            rows, bias = _jitter_coefficients(first, second, space, image)
+        else:
+            rows, bias = _matrix_coefficients(matrix, space, image)
         _, _, y = _log_affine(x, rows, bias, space[18])
         y = _saturate(y[0]), _saturate(y[1]), _saturate(y[2])
     if bound is not None:
         own = bound + 3 * image
-        reach = tl.minimum(_saturate(tl.load(own + 1) * (tl.load(own) - x[1])), tl.load(own + 2))
-        y = [tl.minimum(tl.maximum(y[c], x[c] - reach), x[c] + reach) for c in (0, 1, 2)]
+        limit = tl.minimum(_saturate(tl.load(own + 1) * (tl.load(own) - x[1])), tl.load(own + 2))
+        y = [tl.minimum(tl.maximum(y[c], x[c] - limit), x[c] + limit) for c in (0, 1, 2)]
+        weight = _gamut_weight(x, gamuts + 20 * image)
+        y = [x[c] + weight * (y[c] - x[c]) for c in (0, 1, 2)]
     if out.dtype.element_ty != tl.uint8:
         y = [y[c] * scaling[c] + scaling[3 + c] for c in (0, 1, 2)]
     _store(out, target, image, pixel, pixels, y, P, INTERLEAVED)
@@ -123,7 +142,7 @@ def _backward_kernel(
 ):  # fmt: skip
     image = (tl.program_id(0) // tiles).to(tl.int64)
     begin = (tl.program_id(0) % tiles).to(tl.int64) * TILE
-    rows, bias = _coefficients(alpha, beta, None, space, image)
+    rows, bias = _jitter_coefficients(alpha, beta, space, image)
     offset = space[18]
     zero = tl.zeros((GROUPS,), tl.float32)
     grad_alpha, grad_beta = (zero, zero, zero), (zero, zero, zero)
@@ -171,21 +190,41 @@ def _saturate(x):
 
 
 @triton.jit
-def _coefficients(alpha, beta, matrix, space, image):
+def _gamut_weight(x, planes):
+    depth = [_depth(x, planes + 4 * k) for k in (0, 1, 2, 3, 4)]
+    either = tl.maximum(depth[0], depth[1])
+    return _saturate(tl.minimum(tl.minimum(either, depth[2]), tl.minimum(depth[3], depth[4])))
+
+
+@triton.jit
+def _depth(x, plane):
+    return tl.load(plane + 3) + _dot(x, [tl.load(plane + c) for c in (0, 1, 2)], 0, 1)
+
+
+@triton.jit
+def _jitter_coefficients(alpha, beta, space, image):
     """The rows of A, and the bias in log2. `space` is unmix, mix, offset and log2(white)."""
     gain = [tl.load(alpha + 3 * image + k) - 1.0 for k in (0, 1, 2)]
     shift = [tl.load(beta + 3 * image + k) * (1 / _LN2) for k in (0, 1, 2)]
     rows = ()
     for i in tl.static_range(3):
         weights = [space[3 * i + k] * gain[k] for k in (0, 1, 2)]
-        row = [_dot(weights, space, 9 + c, 3) for c in (0, 1, 2)]
-        if matrix is not None:
-            row = [row[c] + tl.load(matrix + 9 * image + 3 * i + c) for c in (0, 1, 2)]
-        rows += (row,)
-    return rows, [
-        -_dot(shift, space, 9 + c, 3) - space[19] * (rows[0][c] + rows[1][c] + rows[2][c])
-        for c in (0, 1, 2)
-    ]
+        rows += ([_dot(weights, space, 9 + c, 3) for c in (0, 1, 2)],)
+    return rows, [_white_bias(rows, space, c) - _dot(shift, space, 9 + c, 3) for c in (0, 1, 2)]
+
+
+@triton.jit
+def _matrix_coefficients(matrix, space, image):
+    rows = ()
+    for i in tl.static_range(3):
+        row = matrix + 9 * image + 3 * i
+        rows += ([tl.load(row + c) - (1.0 if c == i else 0.0) for c in (0, 1, 2)],)
+    return rows, [_white_bias(rows, space, c) for c in (0, 1, 2)]
+
+
+@triton.jit
+def _white_bias(rows, space, C: tl.constexpr):
+    return -space[19] * (rows[0][C] + rows[1][C] + rows[2][C])
 
 
 @triton.jit
@@ -217,14 +256,16 @@ def _reciprocal(x):
 
 
 @triton.jit
-def _hsv(x, turn, change):
+def _hsv(x, hue_shift, change):
     r, g, b = x
     value = tl.maximum(tl.maximum(r, g), b)
     chroma = value - tl.minimum(tl.minimum(r, g), b)
-    lean = tl.where(value == r, g - b, tl.where(value == g, b - r, r - g))
+    difference = tl.where(value == r, g - b, tl.where(value == g, b - r, r - g))
     sector = tl.where(value == r, 0.0, tl.where(value == g, 1 / 3, 2 / 3))
-    turns = lean * _reciprocal(6.0 * chroma + 1e-30) + (sector + (turn - tl.floor(turn)))
-    angle = 6.0 * (turns - (turns + _ROUNDER - _ROUNDER))
+    hue = difference * _reciprocal(6.0 * chroma + 1e-30) + (
+        sector + (hue_shift - tl.floor(hue_shift))
+    )
+    angle = 6.0 * (hue - (hue + _ROUNDER - _ROUNDER))
     saturation = chroma * _reciprocal(value + 1e-30)
     chroma = value * _saturate(saturation * (1.0 + change - tl.maximum(change, 0.0) * saturation))
     return (
@@ -244,7 +285,7 @@ def _addresses(
         start = pixel // width * strides[2] + pixel % width * strides[3]
     else:
         start = pixel * strides[3]
-    start = (image * strides[0] + start) // P * P  # a no-op that shows the alignment
+    start = (image * strides[0] + start) // P * P  # This only tells Triton the alignment.
     step = P if INTERLEAVED else tl.cast(strides[1], tl.int64) // P * P
     return [tensor + (start[:, None] + k * step + tl.arange(0, P)[None, :]) for k in (0, 1, 2)]
 

@@ -1,17 +1,15 @@
-"""The groups' CPU kernels, on each instruction set, against their steps in PyTorch."""
+"""The groups' CPU kernels, on each instruction set, against the reference."""
 
 import numpy as np
 import pytest
 import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
-from scipy import stats
 
 import hpkern
-from hpkern._runtime import backends, native
-from hpkern.stain import GROUPS, augmentation, degradation
+from hpkern.stain import GROUPS, augmentation
 from tests.conftest import CPU_BACKENDS
-from tests.stain.test_groups import seeded
+from tests.stain.images import seeded
 
 pytestmark = pytest.mark.parametrize("backend", CPU_BACKENDS, indirect=True)
 
@@ -64,7 +62,7 @@ def test_warping_matches(backend, name, dtype, size, order, step, single):
 @example("uint8", 3, (130, 130), (0, 2, 3, 1), 1)
 @example("int16", 3, (7, 7), (0, 2, 3, 1), 1)
 @example("float32", 3, (33, 7), (0, 2, 3, 1), 2)
-def test_turning_copies_every_bit(backend, dtype, channels, size, order, step):
+def test_reorienting_copies_every_bit(backend, dtype, channels, size, order, step):
     shape = (12, channels, size[0], size[1] * np.dtype(dtype).itemsize)
     bits = np.random.default_rng(0).integers(2 if dtype == "bool" else 256, size=shape, dtype="u1")
     masks = laid_out(torch.from_numpy(bits.view(dtype)), order, step)
@@ -82,19 +80,9 @@ def test_the_threads_change_nothing(backend, monkeypatch):
     assert torch.equal(*results)
 
 
-def test_the_noise_is_normal_and_independent(backend):
-    noise = degradation.normal_like(torch.empty(4, 3, 200, 201)).double()
-    assert stats.kstest(noise.flatten(), "norm").pvalue > 0.01
-    assert noise.square().mean() == pytest.approx(1, abs=0.01) and 4 < noise.abs().max() < 6
-    for values in noise, noise.square() - 1:
-        for axis, lag in (0, 1), (1, 1), (2, 1), (3, 1), (3, 2), (3, 16), (3, 32):
-            assert (values * values.roll(lag, axis)).mean().abs() < 0.006 * values.var()
-
-
-def test_a_seed_gives_the_same_noise_on_each_instruction_set(backend, monkeypatch):
-    like = torch.empty(2, 3, 5, 77)
-    noise = seeded(degradation.normal_like, like)
-    monkeypatch.setenv("HPKERN_CPU_ISA", "baseline")
-    native.extension.cache_clear()
-    backends.clear_caches()
-    torch.testing.assert_close(noise, seeded(degradation.normal_like, like))
+@pytest.mark.parametrize("dtype", [torch.complex64, torch.float64])
+def test_a_copy_takes_types_that_no_kernel_computes_in(backend, dtype):
+    result, expected = both_ways(
+        "basic", torch.zeros(9, 3, 5, 5), torch.randn(9, 5, 5, dtype=dtype)
+    )
+    assert torch.equal(result[1], expected[1])

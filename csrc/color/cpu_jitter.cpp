@@ -1,5 +1,5 @@
-// The maps that the GPUs have too, and the gradient of jitter.
-#include "color/cpu_gentle.h"
+// The log-affine and HSV maps, and the gradient of stain jitter.
+#include "color/cpu_low_order.h"
 #include "color/cpu_tiles.h"
 
 namespace hpkern::color {
@@ -15,7 +15,7 @@ void apply(Tile& tile, const HsvBatch::Map map) {
   for (int at = 0; at < tile.count; at += kLanes) tile.set(at, map.apply<Math>(tile.get(at)));
 }
 
-void apply(Tile& tile, const GentleMap map) {
+void apply(Tile& tile, const LowOrderMap map) {
   for (int at = 0; at < tile.count; at += kLanes) tile.set(at, map.apply(tile.get(at)));
 }
 
@@ -27,24 +27,28 @@ void apply(Tile& tile, const LogAffineBatch::Map map) {
   }
 }
 
-void apply(Tile& tile, const BoundedBatch::Map map) {
-  Tile logs;
-  take_logs(tile, map.unbounded.offset, logs);
+void apply(Tile& tile, const BoundedBatch::Map& map) {
+  const LogAffineBatch::Map unbounded = map.unbounded;
+  Tile changed;
+  take_logs(tile, unbounded.offset, changed);
   for (int at = 0; at < tile.count; at += kLanes) {
-    const Rgb<Floats> x = tile.get(at);
-    tile.set(at, map.limit<Math>(x, map.unbounded.apply<Math>(x, logs.get(at))));
+    changed.set(at, unbounded.apply<Math>(tile.get(at), changed.get(at)));
+  }
+  const BoundedBatch::Limits limits = map.limits;
+  for (int at = 0; at < tile.count; at += kLanes) {
+    tile.set(at, limits.apply<Math>(tile.get(at), changed.get(at)));
   }
 }
 
 template <class Batch>
-bool map_batch(const Launch& launch, const Tensor& images, const Tensor& out, const Batch& batch,
-               const Scaling& scaling) {
-  return map_colours(launch, images, out, [&](int64_t image) {
+void map_batch(const Launch& launch, const Tensor& images, const Tensor& out,
+               const Tensor& in_range, const Batch& batch, const Scaling& scaling) {
+  map_colours(launch, images, out, in_range, [&](int64_t image) {
     const auto map = batch.of(image);
-    std::optional<GentleMap> gentle;
-    if constexpr (std::is_same_v<Batch, LogAffineBatch>) gentle = GentleMap::of(map);
-    return [&, map, gentle](Tile& tile) {
-      gentle ? apply(tile, *gentle) : apply(tile, map);
+    std::optional<LowOrderMap> low_order;
+    if constexpr (std::is_same_v<Batch, LogAffineBatch>) low_order = LowOrderMap::of(map);
+    return [&, map, low_order](Tile& tile) {
+      low_order ? apply(tile, *low_order) : apply(tile, map);
       if (out.dtype != DType::kUInt8) scale(tile, scaling);
     };
   });
@@ -52,10 +56,9 @@ bool map_batch(const Launch& launch, const Tensor& images, const Tensor& out, co
 
 }  // namespace
 
-bool map_images(const Launch& launch, const Tensor& images, const Tensor& out,
-                const AnyBatch& batch, const Scaling& scaling) {
-  return std::visit([&](auto& each) { return map_batch(launch, images, out, each, scaling); },
-                    batch);
+void map_images(const Launch& launch, const Tensor& images, const Tensor& out,
+                const Tensor& in_range, const AnyBatch& batch, const Scaling& scaling) {
+  std::visit([&](auto& each) { map_batch(launch, images, out, in_range, each, scaling); }, batch);
 }
 
 void log_affine_backward(const Launch& launch, const Tensor& images, const Tensor& grad_out,
@@ -63,7 +66,7 @@ void log_affine_backward(const Launch& launch, const Tensor& images, const Tenso
                          const LogAffineBatch& batch, const Scaling& scaling, int tile) {
   const View source(images), upstream(grad_out), target(grad_images);
   const int64_t count = images.size[0], tiles = partials.size[1];
-  parallel_for(launch, count * tiles, kCost * count * source.pixels, [&](int64_t task) {
+  parallel_for(launch, count * tiles, kWorkPerPixel * count * source.pixels, [&](int64_t task) {
     const int64_t image = task / tiles, begin = task % tiles * tile;
     const int64_t end = std::min(begin + tile, source.pixels);
     const auto map = batch.of(image);

@@ -7,7 +7,7 @@
 namespace hpkern::augment {
 namespace {
 
-// Steps are in bytes.
+// One channel of an image. Its strides are in bytes.
 struct Plane {
   char* data;
   int64_t down, across;
@@ -46,13 +46,14 @@ void copy(const Plane from, const Plane to, int64_t height, int64_t width) {
 
 using Copy = void (*)(Plane, Plane, int64_t, int64_t);
 
-// By the bytes that move together: one value, or three.
+// Indexed by the number of bytes that move together: one value, or three interleaved ones.
 constexpr Copy kCopies[] = {nullptr, copy<1>, copy<2>, copy<3>, copy<4>, nullptr, copy<6>,
                             nullptr, copy<8>, nullptr, nullptr, nullptr, copy<12>};
 
 }  // namespace
 
-void turn(const Launch& launch, const Tensor& source, const Tensor& out, const Tensor& choices) {
+void reorient(const Launch& launch, const Tensor& source, const Tensor& out,
+              const Tensor& orientations) {
   const int64_t size = size_of(out.dtype), channels = out.size[1];
   const bool interleaved = channels == 3 && size < 8 && source.stride[1] == 1 && out.stride[1] == 1;
   const int64_t together = interleaved ? 3 : 1;
@@ -61,12 +62,18 @@ void turn(const Launch& launch, const Tensor& source, const Tensor& out, const T
                  size * tensor.stride[2], size * tensor.stride[3]};
   };
   for_each_band(launch, out, 1, [&](int64_t image, int64_t top, int64_t bottom) {
-    const bool* choice = choices.as<bool>() + 3 * image;
+    const Orientation orientation = orientations.as<Orientation>()[image];
     for (int64_t channel = 0; channel < channels; channel += together) {
       Plane from = plane(source, image, channel), to = plane(out, image, channel);
-      if (choice[0]) from.data += (source.size[2] - 1) * from.down, from.down = -from.down;
-      if (choice[1]) from.data += (source.size[3] - 1) * from.across, from.across = -from.across;
-      if (choice[2]) std::swap(from.down, from.across);
+      if (orientation.flip_rows) {
+        from.data += (source.size[2] - 1) * from.down;
+        from.down = -from.down;
+      }
+      if (orientation.flip_columns) {
+        from.data += (source.size[3] - 1) * from.across;
+        from.across = -from.across;
+      }
+      if (orientation.transpose && out.size[2] == out.size[3]) std::swap(from.down, from.across);
       from.data += top * from.down, to.data += top * to.down;
       kCopies[together * size](from, to, bottom - top, out.size[3]);
     }

@@ -1,5 +1,5 @@
-// Light jitter at the default density has nearly the same exponent for all colours. That allows
-// shorter polynomials, and takes 33 multiplications for a pixel in place of 45, to within 1e-6.
+// Under light jitter at the default density, the exponent is nearly the same for all colours. So
+// polynomials of a lower order will do: 33 multiplications a pixel in place of 45, to within 1e-6.
 #pragma once
 
 #include <optional>
@@ -8,28 +8,29 @@
 
 namespace hpkern::color {
 
-class GentleMap {
+class LowOrderMap {
  public:
-  // The same map, if it is gentle enough.
-  static std::optional<GentleMap> of(const LogAffineBatch::Map& map) {
+  // The same map, if its exponent varies little enough.
+  static std::optional<LowOrderMap> of(const LogAffineBatch::Map& map) {
     if (map.offset != 2) return {};
-    GentleMap gentle;
+    LowOrderMap fast;
     for (int c = 0; c < 3; ++c) {
       float sum = 0, size = 0;
       for (int i = 0; i < 3; ++i) {
-        gentle.weights_[c][i] = kLogScale * map.matrix[i][c];
+        fast.weights_[c][i] = kLogScale * map.matrix[i][c];
         sum += map.matrix[i][c], size += std::abs(map.matrix[i][c]);
       }
       const float middle = kLn2 * map.bias[c] + kMiddleLog * sum;
       if (!(size < 0.29f && std::abs(middle) < 0.5f)) return {};
-      gentle.bias_[c] = (kLn2 - kMiddleLog) * sum;
+      fast.bias_[c] = (kLn2 - kMiddleLog) * sum;
 
-      // expm1(middle + rest), where |rest| < 0.06. The square's term makes up for the next one's.
+      // The Taylor series of expm1(middle + rest) for |rest| < 0.06. Its quadratic term is raised a
+      // little, to make up for the missing quartic one.
       const float change = std::expm1(middle), factor = change + 1;
       const float cubic[] = {factor / 6, factor * 0.50012f, factor, change};
-      std::copy_n(cubic, 4, gentle.cubic_[c]);
+      std::copy_n(cubic, 4, fast.cubic_[c]);
     }
-    return gentle;
+    return fast;
   }
 
   HPKERN_INLINE Rgb<Floats> apply(Rgb<Floats> x) const {

@@ -1,0 +1,123 @@
+"""Turning tensors, arrays and PIL images into RGB tensors, and results back into the same types.
+
+torchvision and Pillow are never imported here: whoever passes their objects has loaded them.
+"""
+
+import sys
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hpkern.stain.levels import copy_colours
+
+Restore = Callable[[Tensor], Any]
+"""Gives a result the type and the order of axes that the input had."""
+
+
+def is_picture(value: Any) -> bool:
+    """Whether it could be an image or a mask."""
+    if isinstance(value, Tensor | np.ndarray):
+        return value.ndim >= 2 and (not is_tv_tensor(value) or is_tv_tensor(value, "Image"))
+    return _is_instance(value, "PIL.Image", "Image")
+
+
+def is_tv_tensor(value: Any, kind: str = "TVTensor") -> bool:
+    return type(value) is not Tensor and _is_instance(value, "torchvision.tv_tensors", kind)
+
+
+def channel_count(picture: Any) -> int:
+    if isinstance(picture, Tensor | np.ndarray):
+        return picture.shape[-3 if isinstance(picture, Tensor) else -1] if picture.ndim > 2 else 1
+    return len(picture.getbands())
+
+
+def open_image(image: Any) -> tuple[Tensor, Restore]:
+    """As ([N,] C, H, W), sharing memory where it can."""
+    if isinstance(image, np.ndarray):
+        if image.ndim not in (3, 4) or image.shape[-1] not in (3, 4):
+            raise ValueError(
+                "an array must have three channels, or four with alpha, and the shape (H, W, C) or "
+                f"(N, H, W, C), got {image.shape}; pass channels-first data as a tensor"
+            )
+    elif not isinstance(image, Tensor) and image.mode not in ("RGB", "RGBA"):
+        raise ValueError(
+            "a PIL image must have three channels, or four with alpha, got mode "
+            f'{image.mode!r}; pass image.convert("RGBA"), which keeps any transparency'
+        )
+    return open_picture(image, channels_last=not isinstance(image, Tensor))
+
+
+def has_alpha(images: Tensor) -> bool:
+    return images.ndim in (3, 4) and images.shape[-3] == 4
+
+
+def to_rgb(images: Tensor) -> Tensor:
+    """The colours of RGBA images, with white in place of pixels that are mostly transparent."""
+    if images.is_cpu and _is_opaque(images):
+        return images[..., :3, :, :]
+    white = 1 if images.is_floating_point() else 255
+    return images[..., :3, :, :].masked_fill(_is_transparent(images), white)
+
+
+def with_colours(images: Tensor, colours: Tensor) -> Tensor:
+    """A copy of RGBA images, in which the pixels that `to_rgb` kept have new colours."""
+    if colours.dtype != images.dtype:
+        images = images.to(colours.dtype) / 255
+    if not (images.is_cpu and _is_opaque(images)):
+        colours = torch.where(_is_transparent(images), images[..., :3, :, :], colours)
+    result = images.clone()
+    copy_colours(result[..., :3, :, :], colours)
+    return result
+
+
+def _is_transparent(images: Tensor) -> Tensor:
+    return images[..., 3:, :, :] < (0.5 if images.is_floating_point() else 128)
+
+
+def _is_opaque(images: Tensor) -> bool:
+    return not torch.compiler.is_compiling() and not _is_transparent(images).any()
+
+
+def open_picture(picture: Any, channels_last: bool) -> tuple[Tensor, Restore]:
+    if is_tv_tensor(picture):
+        return picture.as_subclass(Tensor), lambda result: result.as_subclass(type(picture))
+    if isinstance(picture, Tensor):
+        return picture, lambda result: result
+
+    def restore(result: Tensor) -> Any:
+        is_array = isinstance(picture, np.ndarray)
+        if not is_array and result.dtype != tensor.dtype:
+            return result  # A PIL image cannot hold floats in colour.
+        if result.dtype == torch.bfloat16:
+            raise TypeError("NumPy has no bfloat16; pass a tensor, or choose another dtype")
+        array = result.numpy()
+        if channels_last:  # NumPy moves an axis in a fraction of torch's time.
+            array = array.swapaxes(-3, -2).swapaxes(-2, -1)
+        return array if is_array else _pil_like(picture, array)
+
+    tensor = _from_numpy(np.asarray(picture), channels_last)
+    return tensor, restore
+
+
+def _from_numpy(array: np.ndarray, channels_last: bool) -> Tensor:
+    if min(array.strides) < 0 or not array.dtype.isnative:  # A tensor can hold neither.
+        array = array.astype(array.dtype.newbyteorder("="), order="C")
+    elif not array.flags.writeable:  # It is only read, but torch would warn.
+        interface = array.__array_interface__ | {"data": (array.ctypes.data, False)}
+        array = np.asarray(SimpleNamespace(__array_interface__=interface, owner=array))
+    return torch.from_numpy(array.swapaxes(-1, -2).swapaxes(-2, -3) if channels_last else array)
+
+
+def _pil_like(original: Any, array: np.ndarray) -> Any:
+    image = sys.modules["PIL.Image"].fromarray(array)
+    if original.mode == "P":
+        image.putpalette(original.getpalette())
+    return image
+
+
+def _is_instance(value: Any, module: str, name: str) -> bool:
+    return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))

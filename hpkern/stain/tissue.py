@@ -1,0 +1,229 @@
+"""Finding the stained tissue in images: whether there is any, of what kind, and a sample of it."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from hpkern._runtime import backends
+from hpkern.ops.color import functional as color
+from hpkern.stain.blocks import LARGE_BLOCK, blocks, subsample
+from hpkern.stain.levels import sums, to_levels
+from hpkern.stain.staining import DARKER_THAN_GLASS, DIM_GLASS, LIGHT, Staining
+
+MIN_PIXELS = 16
+_MIN_SHARE = 0.01
+
+# Shares of an image's stained pixels. Public H&E tiles that are not blood stay within both.
+_MAX_OTHER_STAINS = 0.4
+_MIN_SIGNATURE = 0.03
+_MIN_JUDGED_SHARE = 0.05  # A slide's tile with less tissue may simply be a few nuclei.
+
+_DIM_WHITE = 215  # A scan whose brightest green is darker than this is brightened to it.
+
+_ROW_STEP = 16  # Every so many rows are enough to tell that most tiles are ordinary.
+_GRID_PIXELS = 64 * 64
+_MIN_ARTEFACT_SHARE = 0.005  # Less dim glass or ink than this is not looked into.
+
+_GLASS_FILL = 243
+_INK_WINDOW, _MAX_LOCAL_INK = 9, 0.2
+
+
+class Verdict(NamedTuple):
+    """(N,) bool arrays, of which at most one is true for an image.
+
+    Attributes:
+        blank: It has hardly any stained tissue.
+        foreign: Its tissue is stained in another way, or is mostly blood.
+    """
+
+    blank: np.ndarray
+    foreign: np.ndarray
+
+    @property
+    def unusable(self) -> np.ndarray:
+        return self.blank | self.foreign
+
+
+class Sample(NamedTuple):
+    """The pixels to measure: (N, 3, H, W) images, and an (N, 1, H·W) float mask of the tissue."""
+
+    images: Tensor
+    tissue: Tensor
+
+
+class NoTissueError(ValueError):
+    """A template or a slide has nothing that a normaliser could measure."""
+
+
+def judge(images: Tensor, staining: Staining, of_one_slide: bool = False) -> Verdict:
+    """Which images a normaliser must leave alone.
+
+    A tile that is left out of a slide shows as a seam. So with `of_one_slide`, a sliver of tissue
+    is enough, and only a tile with much tissue but without the staining's signature is foreign.
+    """
+    pixels = images.shape[2] * images.shape[3]
+
+    def problems(counts: np.ndarray) -> np.ndarray:
+        tissue, other, signature = counts.T
+        stained = tissue + other
+        blank = stained < _min_pixels(pixels, 0 if of_one_slide else _MIN_SHARE)
+        mostly_other = other > (1 if of_one_slide else _MAX_OTHER_STAINS) * stained
+        return np.array([blank, mostly_other, signature < _MIN_SIGNATURE * stained])
+
+    counts, (blank, mostly_other, lacks_signature) = _count_until_sure(
+        images, staining.evidence, problems
+    )
+    if not lacks_signature.any():
+        return Verdict(blank, ~blank & mostly_other)
+    stained = counts[:, 0] + counts[:, 1]
+    if of_one_slide:
+        lacks_signature &= stained > _MIN_JUDGED_SHARE * pixels
+    for index in np.flatnonzero(lacks_signature & ~blank & ~mostly_other):
+        signature = _signature_when_brightened(images[index, None], staining)
+        lacks_signature[index] = signature < _MIN_SIGNATURE * stained[index]
+    return Verdict(blank, ~blank & (mostly_other | lacks_signature))
+
+
+def _signature_when_brightened(image: Tensor, staining: Staining) -> int:
+    """A dim scan adds grey to every colour, which can hide the signature."""
+    white = to_levels(subsample(image, _GRID_PIXELS))[0, 1].quantile(0.99).item()
+    gamut = staining.signature.copy()
+    gamut[0, :3] *= max(_DIM_WHITE / max(white, 1), 1)
+    return count(image, gamut[None]).item()
+
+
+def is_all_glass(images: Tensor) -> np.ndarray:
+    """(N,) bool: which images have hardly anything darker than glass, of whatever colour."""
+    needed = _min_pixels(images.shape[2] * images.shape[3], _MIN_SHARE)
+    _, [is_glass] = _count_until_sure(images, DARKER_THAN_GLASS[None], lambda x: needed > x.T)
+    return is_glass
+
+
+def _count_until_sure(
+    images: Tensor, gamuts: np.ndarray, find_problems: Callable[[np.ndarray], np.ndarray]
+) -> tuple[np.ndarray, np.ndarray]:
+    """`count` a few rows of each image, and all of them if the few suggest a problem.
+
+    Return the (N, G) counts, and the (K, N) bool problems that follow from them.
+    """
+    counts = count(images[:, :, ::_ROW_STEP], gamuts)
+    problems = find_problems(counts)
+    if not problems.any():
+        return counts, problems
+    for index in np.flatnonzero(problems.any(0)):
+        counts[index] = count(images[index : index + 1], gamuts)[0]
+    return counts, find_problems(counts)
+
+
+def _min_pixels(pixels: int, share: float) -> float:
+    """How many of an image's pixels make that share of it, and are more than a speck."""
+    return max(share * pixels, min(MIN_PIXELS, pixels), 1)
+
+
+def has_dim_glass(images: Tensor) -> np.ndarray:
+    """(N,) bool."""
+    grid = subsample(images, _GRID_PIXELS)
+    needed = _min_pixels(grid.shape[2] * grid.shape[3], _MIN_ARTEFACT_SHARE)
+    return count(grid, DIM_GLASS[None])[:, 0] >= needed
+
+
+def count(images: Tensor, gamuts: np.ndarray) -> np.ndarray:
+    """(N, G): how many of each image's pixels lie inside each gamut."""
+    planes = torch.from_numpy(gamuts)
+    if images.numel() <= 3 * LARGE_BLOCK:
+        return color.gamut_counts(images, planes, _backend()).cpu().numpy()
+    counts = np.zeros((len(images), len(gamuts)), np.int64)
+    for block in blocks(images, LARGE_BLOCK):
+        counts[block[0]] += count(images[block], gamuts)
+    return counts
+
+
+def optical_density(images: Tensor) -> Tensor:
+    """(N, 3, P) float32 optical densities, −ln((level + 1) / 256)."""
+    return color.optical_density(images, _backend()).flatten(2).float()
+
+
+def sample(images: Tensor, staining: Staining) -> Sample:
+    """All the pixels of images that are small enough to measure."""
+    tissue = _inside(images, staining.tissue)
+    not_ink = _inside(images, LIGHT).clamp_(min=tissue)
+    # Through thin ink, tissue can have colours that pass for stains. A few such pixels would decide
+    # a percentile, so whatever lies among ink or beside it is left out too.
+    pixels = images.shape[2] * images.shape[3]
+    has_ink = pixels - sums(not_ink.flatten(2)) >= _min_pixels(pixels, _MIN_ARTEFACT_SHARE)
+    for index in np.flatnonzero(has_ink):
+        clear = _local_mean(1 - not_ink[index]).lt_(_MAX_LOCAL_INK).mul_(tissue[index])
+        if clear.sum() >= MIN_PIXELS:
+            tissue[index] = clear
+    return Sample(images, tissue.flatten(2))
+
+
+def _inside(images: Tensor, gamut: np.ndarray) -> Tensor:
+    """An (N, 1, H, W) float32 mask."""
+    return color.gamut_weights(images, torch.from_numpy(gamut), _backend()).floor_().float()
+
+
+def _local_mean(plane: Tensor) -> Tensor:
+    """Over a window around each pixel of a (1, H, W) plane."""
+    padded = F.pad(plane, [_INK_WINDOW // 2] * 4)
+    rows = padded.unfold(1, plane.shape[1], 1).sum(1).mT
+    return rows.unfold(2, plane.shape[2], 1).sum(2).div_(_INK_WINDOW**2)
+
+
+def artefacts_as_glass(images: Tensor, staining: Staining, has_dim_glass: np.ndarray) -> Tensor:
+    """(N, 3, H, W) levels in which ink, black and dim glass are bright glass, for a network."""
+    gamuts = staining.recoloured(has_dim_glass, with_glass=True)
+    kept = color.gamut_weights(images, gamuts, _backend()).ceil_().float()
+    levels = to_levels(images).view(images.shape)
+    return torch.addcmul((1 - kept).mul_(_GLASS_FILL), levels, kept, out=levels)
+
+
+def usable_images(batches: Iterable[Tensor], staining: Staining, role: str) -> Iterator[Tensor]:
+    """Each (1, 3, H, W) image that can be measured. At the end, raise if there were too few.
+
+    Args:
+        role: What the images are to the user, such as "template".
+    """
+    usable = foreign = 0
+    for images in batches:
+        verdict = judge(images, staining)
+        foreign += int(verdict.foreign.sum())
+        for index in np.flatnonzero(~verdict.unusable):
+            usable += 1
+            yield images[index : index + 1]
+    # Among many tiles of another staining, a few may pass by chance.
+    if foreign > 4 * usable:
+        raise NoTissueError(
+            f"the {role} does not look like {staining.name}: its tissue is mostly brown or red, as "
+            f"DAB and blood are, or has only one of the stains; choose {staining.name} tissue"
+        )
+    if not usable:
+        raise NoTissueError(
+            f"the {role} has no tissue: it is empty, or nearly all of its pixels are glass, ink, "
+            "black or transparent; choose a well-stained region"
+        )
+
+
+def pool(images: Iterable[Tensor], staining: Staining, max_pixels: int) -> Sample:
+    """One sample on the CPU, drawn evenly from any number of images in bounded memory."""
+    kept: list[Tensor] = []
+    total, step = 0, 1
+    for image in images:
+        grid, tissue = sample(subsample(image, max_pixels), staining)
+        kept.append(torch.cat([to_levels(grid)[..., ::step], tissue[..., ::step]], 1).cpu())
+        total += kept[-1].shape[2]
+        if total > 4 * max_pixels:
+            # Keep every third. Steps of two would meet the same few columns of 256-pixel tiles.
+            kept, step = [torch.cat(kept, 2)[..., ::3].contiguous()], 3 * step
+            total = kept[0].shape[2]
+    levels, tissue = torch.cat(kept, 2).split([3, 1], 1)
+    return Sample(levels[:, :, None] / 255, tissue)
+
+
+def _backend() -> str:
+    """Naming a GPU back end chooses the kernel that recolours. Measuring has no such kernels."""
+    return "reference" if backends.requested() == "reference" else "auto"
