@@ -1,4 +1,4 @@
-"""Finding and replacing a model's layers, also those that it keeps outside `nn.Module`'s books."""
+"""Finding and replacing a model's layers, also those in plain lists, tuples and dicts."""
 
 import operator
 from collections.abc import Iterator, Mapping
@@ -32,7 +32,10 @@ def find(model: nn.Module) -> dict[nn.Module, list[Place]]:
 
 
 def replace(model: nn.Module, replacements: Mapping[nn.Module, nn.Module]) -> None:
-    """Lists and dicts change in place, since the model may hold them under several names."""
+    """Put each new layer wherever the old one is, so that a shared layer stays shared.
+
+    Lists and dicts are changed in place, since the model may hold them under several names.
+    """
     for owner in list(model.modules()):
         attributes = _plain_attributes(owner)
         for _, holder in list(_reachable("", [owner._modules, attributes])):

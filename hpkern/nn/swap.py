@@ -1,5 +1,7 @@
 """Putting BPCA into an existing network."""
 
+import functools
+import itertools
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable
@@ -9,14 +11,23 @@ import torch
 from torch import nn
 
 from hpkern.nn import places
+from hpkern.nn.functional_pools import calls_max_pool
 from hpkern.nn.pooling import BPCAPool2d, BPCAPool3d, BPCAUnpool2d, BPCAUnpool3d
+from hpkern.nn.strided import keeps_output_size, pool_before, rounds_up
 from hpkern.ops.bpca.window import parse_window
 
 _POOLS = (nn.MaxPool2d, nn.MaxPool3d)
 _UNPOOLS = (nn.MaxUnpool2d, nn.MaxUnpool3d)
 _CONVOLUTIONS = (nn.Conv2d, nn.Conv3d)
 _OPTIONS = ("scope", "basis_grad", "track_running_stats", "momentum", "sync", "n_components")
-_MOST_IMAGE_CHANNELS = 4
+_MAX_IMAGE_CHANNELS = 4
+
+_WHAT_CAN_BE_SWAPPED = (
+    "BPCA replaces max pooling modules and, with strided=True, strided convolutions between "
+    "feature maps. A transformer such as UNETR or SwinUNETR has neither: it shrinks its input by "
+    "embedding and merging patches. Use a convolutional network, such as MONAI's BasicUNet, "
+    "DynUNet, SegResNet or VNet, or call hpkern.BPCAPool3d in a forward method of your own"
+)
 
 Places = dict[Any, list[places.Place]]
 
@@ -30,8 +41,10 @@ def swap_pooling(
     """Replace a model's MaxPool2d and MaxPool3d layers with BPCA, in place, and return their names.
 
     The model then computes something else: train or fine-tune it. Its parameters and output shapes
-    stay as they were, and so do its `state_dict` keys unless `track_running_stats` adds buffers.
-    A shared layer stays shared, and a pool that returns indices is swapped with its MaxUnpool.
+    stay as they were, so its old weights still load. Its new `state_dict` has extra keys, and loads
+    strictly only into a model that was swapped too. A shared layer stays shared, and a pool that
+    returns indices is swapped with its MaxUnpool. A call of `F.max_pool3d` cannot be swapped, and
+    is named in a warning.
 
     Args:
         strided: Also turn each strided convolution into BPCA pooling followed by the same
@@ -64,13 +77,11 @@ def swap_pooling(
     places.replace(model, {old: new[old] for old in new if not isinstance(old, _CONVOLUTIONS)})
     for old, layer in new.items():
         if isinstance(old, _CONVOLUTIONS):
-            _pool_before(old, layer)
+            pool_before(old, layer)
             continue
         vars(layer).update({key: value for key, value in vars(old).items() if "_hook" in key})
-        if _needs_registering(layer, layers[old]):
-            owner: Any = layers[old][0].owner
-            owner.bpca_pools = nn.ModuleList([*getattr(owner, "bpca_pools", []), layer])
-            owner.bpca_pools.training = owner.training
+        if isinstance(old, _POOLS) and not _is_registered(layers[old]):
+            _add_to_state_dict(layer, layers[old][0])
     return [layers[old][0].name for old in new]
 
 
@@ -92,7 +103,7 @@ def _choose(layers: Places, strided: bool, only: Iterable[str] | None) -> tuple[
     wanted = [""] if only is None else list(only)
     if not wanted:
         raise ValueError("only= is empty; leave it out to swap every layer")
-    # A convolution that the model hides in a plain list is no part of what it trains.
+    # A convolution in a plain list is not among the model's parameters, so it is left alone.
     candidates = [
         layer
         for layer, where in layers.items()
@@ -112,7 +123,7 @@ def _choose(layers: Places, strided: bool, only: Iterable[str] | None) -> tuple[
             named |= {each for each in inside if any(p.name == name for p in layers[each])}
 
     for layer in list(chosen):
-        reason = _obstacle(layer, layers, layer in named)
+        reason = _reason_to_skip(layer, layers, layer in named)
         if not reason and isinstance(layer, _CONVOLUTIONS) and not strided:
             reason = "converting a convolution needs strided=True"
         if reason and layer in named:
@@ -121,15 +132,24 @@ def _choose(layers: Places, strided: bool, only: Iterable[str] | None) -> tuple[
             reasons[layer] = f"{layers[layer][0].name!r} ({reason})"
             del chosen[layer]
 
+    functional = [
+        f"{where[0].name or 'the model'!r} ({type(layer).__name__} calls a functional max pool; "
+        "change that to hpkern.functional.bpca_pool3d or bpca_pool2d, or to a MaxPool module)"
+        for layer, where in layers.items()
+        if not isinstance(layer, _POOLS)
+        and any(_within(place.name, name) for place in where for name in wanted)
+        and calls_max_pool(layer)
+    ]
     if all(isinstance(layer, _UNPOOLS) for layer in chosen):
-        why = ", ".join(reasons.values())
-        raise ValueError(
-            f"found nothing to swap; passed over {why}"
-            if why
-            else "found no MaxPool2d or MaxPool3d module to swap; a call of F.max_pool3d is not one"
-        )
+        message = "found no MaxPool2d or MaxPool3d module to swap"
+        if reasons or functional:
+            passed_over = ", ".join([*reasons.values(), *functional])
+            message = f"found nothing to swap; passed over {passed_over}"
+        if not functional and all(_embeds_patches(layer, layers) for layer in reasons):
+            message += f". {_WHAT_CAN_BE_SWAPPED}"
+        raise ValueError(message)
     reported = [why for each, why in reasons.items() if strided or isinstance(each, _POOLS)]
-    return list(chosen), ", ".join(reported)
+    return list(chosen), ", ".join(reported + functional)
 
 
 def _within(name: str, parent: str) -> bool:
@@ -149,26 +169,40 @@ def _resamples(layer: nn.Module) -> bool:
     return False
 
 
-def _obstacle(layer: Any, layers: Places, named: bool) -> str | None:
-    if not isinstance(layer, _CONVOLUTIONS):
-        standard = any(type(layer).forward is kind.forward for kind in _POOLS + _UNPOOLS)
-        return None if standard else f"{type(layer).__name__} has a forward method of its own"
-    # Pooling subtracts the mean, and absolute intensity matters (in CT, say).
+def _reads_raw_input(convolution: Any, layers: Places) -> bool:
+    """A guess: the model's first convolution, and others that take an image's few channels."""
     first = next(each for each in layers if isinstance(each, _CONVOLUTIONS))
-    like_first = layer.in_channels == first.in_channels <= _MOST_IMAGE_CHANNELS
-    if (layer is first or like_first) and not named:
-        return "it seems to read the raw input; name it in only= to convert it"
-    padding: Any = (0,) * _dims(layer) if layer.padding == "valid" else layer.padding
-    axes = zip(layer.kernel_size, layer.stride, padding, layer.dilation, strict=True)
-    if any(stride > 1 and 2 * pad != gap * (size - 1) for size, stride, pad, gap in axes):
+    like_first = convolution.in_channels == first.in_channels <= _MAX_IMAGE_CHANNELS
+    return convolution is first or like_first
+
+
+def _embeds_patches(layer: Any, layers: Places) -> bool:
+    tiles = isinstance(layer, _CONVOLUTIONS) and layer.kernel_size == layer.stride
+    return tiles and _reads_raw_input(layer, layers)
+
+
+def _reason_to_skip(layer: Any, layers: Places, named: bool) -> str | None:
+    """`named` says that the user asked for this very layer."""
+    kind = type(layer).__name__
+    if not isinstance(layer, _CONVOLUTIONS):
+        standard = any(type(layer).forward is each.forward for each in _POOLS + _UNPOOLS)
+        return None if standard else f"{kind} has a forward method of its own"
+    if not named and _embeds_patches(layer, layers):
+        return "it embeds patches of the raw input"
+    if not keeps_output_size(layer):
         return (
-            f"its output would change size, as 2·padding ≠ dilation·(kernel − 1) with "
-            f"padding={layer.padding}, dilation={layer.dilation}, kernel_size={layer.kernel_size}"
+            f"its output would change size, with kernel_size={layer.kernel_size}, "
+            f"stride={layer.stride}, padding={layer.padding} and dilation={layer.dilation}"
         )
+    if named:
+        return None
+    how = "to convert it, name it in only= with strided=True"
+    # Pooling subtracts the mean, and absolute intensity matters (in CT, say).
+    if _reads_raw_input(layer, layers):
+        return f"it seems to read the raw input; {how}"
     # Such a method may pad or stride by itself.
-    if not named and all(type(layer).forward is not kind.forward for kind in _CONVOLUTIONS):
-        kind = type(layer).__name__
-        return f"{kind} has a forward method of its own; name it in only= to convert it"
+    if all(type(layer).forward is not each.forward for each in _CONVOLUTIONS):
+        return f"{kind} has a forward method of its own; {how}"
     return None
 
 
@@ -179,7 +213,8 @@ def _pair_unpools(layers: Places, chosen: list[Any]) -> dict[Any, Any]:
         gives_indices = isinstance(layer, _POOLS) and layer.return_indices
         if (gives_indices or isinstance(layer, _UNPOOLS)) and _resamples(layer):
             window = parse_window(_dims(layer), layer.kernel_size, layer.stride, 0, 1)
-            groups[_dims(layer), window][not gives_indices].append(layer)
+            pools, unpools = groups[_dims(layer), window]
+            (pools if gives_indices else unpools).append(layer)
 
     partners: dict[Any, Any] = {}
     for all_pools, all_unpools in groups.values():
@@ -195,7 +230,7 @@ def _pair_unpools(layers: Places, chosen: list[Any]) -> dict[Any, Any]:
         if not pools or not unpools or (pools != all_pools and unpools == all_unpools):
             others = [layers[each][0].name for each in all_pools + all_unpools]
             raise ValueError(f"cannot swap {name!r} alone: name both ends of a pair from {others}")
-        if any(_obstacle(each, layers, True) for each in unpools):
+        if any(_reason_to_skip(each, layers, named=True) for each in unpools):
             raise ValueError(f"cannot swap {name!r}: its unpool has a forward method of its own")
         if len({str(each.dilation) for each in pools}) > 1:
             raise ValueError(f"cannot swap {name!r}: pools that differ in dilation share an unpool")
@@ -209,7 +244,7 @@ def _bpca_layer(
     pool, unpool = (BPCAPool3d, BPCAUnpool3d) if _dims(old) == 3 else (BPCAPool2d, BPCAUnpool2d)
     new: nn.Module
     if isinstance(old, _CONVOLUTIONS):
-        new = pool(old.stride, ceil_mode=True, **options)
+        new = pool(old.stride, ceil_mode=rounds_up(old), **options)
     elif isinstance(old, _UNPOOLS):
         new = unpool(old.kernel_size, old.stride, old.padding, partner.dilation)
     else:
@@ -217,33 +252,36 @@ def _bpca_layer(
         new = pool(*window, old.return_indices, old.ceil_mode, **options)
 
     _, owner, registered = where[0]
-    if _needs_registering(new, where) and isinstance(owner, nn.Sequential):
+    has_statistics = getattr(new, "track_running_stats", False)
+    if has_statistics and not _is_registered(where) and isinstance(owner, nn.Sequential):
         raise ValueError("it is in a plain list, where its running statistics would be lost")
     return new.train(old.training if registered else owner.training)
 
 
-def _needs_registering(layer: nn.Module, where: list[places.Place]) -> bool:
-    """Buffers in a plain list would miss `state_dict`, `to` and `eval`."""
-    return getattr(layer, "track_running_stats", False) and not any(
-        place.registered for place in where
-    )
+def _is_registered(where: list[places.Place]) -> bool:
+    return any(place.registered for place in where)
+
+
+def _add_to_state_dict(pool: nn.Module, place: places.Place) -> None:
+    """The buffers of a pool in a plain list would miss `state_dict`, `to` and `eval`."""
+    owner: Any = place.owner
+    if pool.track_running_stats:
+        owner.bpca_pools = nn.ModuleList([*getattr(owner, "bpca_pools", []), pool])
+        owner.bpca_pools.training = owner.training
+        return
+    # The owner takes just the marker, since it may call every child that it has.
+    names = (f"uses_bpca_{number}" for number in itertools.count())
+    name = next(name for name in names if not hasattr(owner, name))
+    owner.register_buffer(name, pool.get_buffer("uses_bpca").clone())
+    owner.register_load_state_dict_pre_hook(functools.partial(_allow_missing, name))
+
+
+def _allow_missing(
+    name: str, module: nn.Module, state_dict: dict[str, Any], prefix: str, *_: Any
+) -> None:
+    state_dict.setdefault(prefix + name, module.get_buffer(name))
 
 
 def _device(*modules: nn.Module) -> torch.device | None:
     tensors = (tensor for each in modules for tensor in (*each.parameters(), *each.buffers()))
     return next((tensor.device for tensor in tensors), None)
-
-
-def _pool_before(convolution: Any, pool: nn.Module) -> None:
-    """A hook, not a wrapper: the layer keeps its class, parameters and `state_dict` keys."""
-    convolution.stride = (1,) * len(convolution.stride)
-    convolution.bpca_pool = pool
-    convolution.register_forward_pre_hook(_pool_input, with_kwargs=True)
-
-
-def _pool_input(
-    convolution: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    if args:
-        return (convolution.bpca_pool(args[0]), *args[1:]), kwargs
-    return args, {**kwargs, "input": convolution.bpca_pool(kwargs["input"])}

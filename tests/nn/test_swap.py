@@ -1,6 +1,7 @@
 """`swap_pooling` on small models that each pose one difficulty."""
 
 import copy
+import functools
 import pickle
 
 import pytest
@@ -135,15 +136,129 @@ def test_a_strided_convolution_becomes_pooling_and_the_same_convolution(axes):
     assert all(after[key] is state[key] for key in state)
 
 
+@pytest.mark.parametrize(
+    ("kernel", "stride", "padding"),
+    [(2, 2, 0), (2, 2, "valid"), (4, 2, 1), ((3, 2, 2), (1, 2, 2), 0)],
+)
+@pytest.mark.parametrize("size", [(6, 8, 4), (5, 7, 9)], ids=str)
+def test_an_even_kernel_that_halves_keeps_its_output_size(kernel, stride, padding, size):
+    layer, x = nn.Conv3d(6, 4, kernel, stride, padding), volume(6, size)
+    original = copy.deepcopy(layer)
+    assert swap_pooling(nn.Sequential(nn.Conv3d(1, 6, 1), layer), strided=True) == ["1"]
+    pooled = F.pad(BPCAPool3d(stride)(x), (0, 1, 0, 1, 0, original.stride[0] - 1))
+    assert layer(x).shape == original(x).shape
+    assert torch.equal(layer(x), F.conv3d(pooled, layer.weight, layer.bias, 1, padding))
+
+
+def in_a_list(owner):
+    owner.pools = [nn.MaxPool3d(2), nn.MaxPool3d(2)]
+    return owner
+
+
+SWAPS = {
+    "registered": (plain, {}),
+    "shared": (lambda: holding(**dict.fromkeys("ab", nn.MaxPool3d(2))), {}),
+    "with unpools": (pairs, {}),
+    "plain list": (lambda: holding(inner=in_a_list(holding(conv=nn.Conv3d(1, 1, 1)))), {}),
+    "plain list of a Sequential": (lambda: in_a_list(nn.Sequential(nn.Conv3d(1, 1, 1))), {}),
+    "odd kernel": (strided, {"strided": True}),
+    "even kernel": (lambda: strided(kernel_size=2, padding=0), {"strided": True}),
+}
+
+
+@pytest.mark.parametrize("kind", SWAPS)
+def test_swapped_weights_load_only_into_a_swapped_model_and_older_ones_still_do(kind):
+    make, options = SWAPS[kind]
+    model, original = make(), make()
+    swap_pooling(model, **options)
+    assert len(list(model.children())) == len(list(original.children()))
+    with pytest.raises(RuntimeError, match=r"Unexpected key.*uses_bpca"):
+        original.load_state_dict(model.state_dict())
+    for other in (model, copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        other.load_state_dict(model.state_dict())
+        # 0.3.0 added no keys, so its weights look like those of the model before the swap.
+        older = make().state_dict()
+        other.load_state_dict(older)
+        assert all(torch.equal(other.state_dict()[key], older[key]) for key in older)
+
+
+@pytest.mark.parametrize("kind", ["registered", "shared", "plain list", "odd kernel"])
+def test_running_statistics_load_without_the_marker_as_0_3_0_saved_them(kind):
+    make, options = SWAPS[kind]
+    model = make()
+    swap_pooling(model, track_running_stats=True, **options)
+    state = {key: value + 1 for key, value in model.state_dict().items() if "uses_bpca" not in key}
+    model.load_state_dict(state)
+    assert all(torch.equal(model.state_dict()[key], state[key]) for key in state)
+
+
+def halve(x):
+    return torch.max_pool3d(x, 2)
+
+
+class Direct(nn.Module):
+    def forward(self, x):
+        return F.max_pool3d(x, 2)
+
+
+class ThroughItsBase(Direct):
+    def forward(self, x):
+        return super().forward(x)
+
+
+class ThroughHelpers(nn.Module):
+    @torch.no_grad()
+    def forward(self, x):
+        return [self.down(each) for each in x]
+
+    @staticmethod
+    def down(x):
+        return halve(x)
+
+
+class ThroughAnAttribute(nn.Module):
+    def __init__(self, pool):
+        super().__init__()
+        self.max_pool3d = pool
+
+    def forward(self, x):
+        return self.max_pool3d(x)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        Direct,
+        ThroughItsBase,
+        ThroughHelpers,
+        lambda: ThroughAnAttribute(functools.partial(F.max_pool2d, kernel_size=2)),
+        lambda: ThroughAnAttribute(lambda x: F.max_pool3d(x, 2)),
+        lambda: torch.fx.symbolic_trace(Direct()),
+    ],
+)
+def test_names_a_functional_max_pool_that_it_leaves(make):
+    named = r"'down' \(\w+ calls a functional max pool.*bpca_pool3d"
+    with pytest.warns(UserWarning, match=named):
+        assert swap_pooling(holding(down=make(), pool=nn.MaxPool3d(2))) == ["pool"]
+    with pytest.raises(ValueError, match=named):
+        swap_pooling(holding(down=make()))
+
+
+@pytest.mark.filterwarnings("error")
+def test_does_not_name_a_layer_called_max_pool3d_or_what_only_leaves_out():
+    assert swap_pooling(ThroughAnAttribute(nn.MaxPool3d(2))) == ["max_pool3d"]
+    assert swap_pooling(holding(down=Direct(), pool=nn.MaxPool3d(2)), only="pool") == ["pool"]
+
+
 def test_reports_the_convolutions_that_it_leaves():
     model = holding(
         stem=nn.Conv3d(1, 6, 3, 2, 1),
         shortcut=nn.Conv3d(1, 6, 1, 2),
-        patches=nn.Conv3d(6, 6, 2, 2),
+        unpadded=nn.Conv3d(6, 6, 3, 2),
         down=nn.Conv3d(6, 6, 3, 2, 1),
         up=nn.ConvTranspose3d(6, 6, 3, 2, 1),
     )
-    with pytest.warns(UserWarning, match=r"'stem' .*raw input.*'shortcut'.*'patches' .*size"):
+    with pytest.warns(UserWarning, match=r"'stem' .*raw input.*'shortcut'.*'unpadded' .*size"):
         assert swap_pooling(model, strided=True) == ["down"]
     assert swap_pooling(model, strided=True, only="stem") == ["stem"]
 
@@ -189,7 +304,8 @@ def test_refuses_unknown_arguments():
 
 @pytest.mark.parametrize("track_running_stats", [False, True])
 def test_a_swapped_model_can_be_copied_pickled_and_traced(track_running_stats):
-    model, x = strided().append(nn.MaxPool3d(2)), volume()
+    model = strided().extend([nn.MaxPool3d(2), nn.Conv3d(6, 6, 2, 2)])
+    x = volume(size=(16, 9, 10))
     hpkern.swap_pooling(model, strided=True, track_running_stats=track_running_stats)
     model(x)
     expected = model.eval()(x)

@@ -99,8 +99,35 @@ def test_keeps_checkpoints_and_shapes(name):
             hpkern.swap_pooling(model)
     assert len(hpkern.swap_pooling(model, strided)) == count
     model.load_state_dict(original.state_dict())
+    with pytest.raises(RuntimeError, match="uses_bpca"):
+        original.load_state_dict(model.state_dict())
     before, after = original(x), model(x)
     assert after.shape == before.shape and not torch.equal(after, before)
+
+
+def test_a_v_net_s_even_kernels_are_converted():
+    model, x = nets.VNet(2, 2, 3).eval(), torch.randn(1, 2, 16, 32)
+    names = hpkern.swap_pooling(model, strided=True)
+    assert names == [f"down_tr{width}.down_conv" for width in (32, 64, 128, 256)]
+    model(x).square().mean().backward()
+    assert model(x).shape == (1, 3, 16, 32)
+    assert model.down_tr256.down_conv.weight.grad.any()
+
+
+@pytest.mark.parametrize("strided", [False, True])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: nets.SwinUNETR(1, 2, feature_size=12, spatial_dims=2),
+        lambda: nets.UNETR(1, 2, 32, 4, 12, 12, 2, spatial_dims=2),
+        lambda: nets.UNETR(1, 2, 32, 4, 12, 12, 2, "perceptron", spatial_dims=2),
+    ],
+    ids=["SwinUNETR", "UNETR", "UNETR, perceptron"],
+)
+def test_a_transformer_is_told_what_to_use_instead(make, strided):
+    with pytest.raises(ValueError, match=r"embedding and merging patches.*DynUNet") as raised:
+        hpkern.swap_pooling(make(), strided)
+    assert "only=" not in str(raised.value)
 
 
 @each_network
@@ -113,8 +140,10 @@ def test_trains(name, dtype, running):
     assert losses[-1] < losses[1]
 
 
+@pytest.mark.native
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name != "UNet")) for name in NETWORKS]
+    "name",
+    [name if name == "UNet" else pytest.param(name, marks=pytest.mark.slow) for name in NETWORKS],
 )
 def test_trains_the_same_when_compiled(name):
     model, x = swapped(name), scans(window_of(name))
