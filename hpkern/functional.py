@@ -4,6 +4,14 @@ from hpkern.ops.bpca.functional import bpca_pool2d, bpca_pool3d, bpca_unpool2d, 
 from hpkern.ops.cam.functional import cam, cam_overlay
 from hpkern.ops.color.functional import combine_stains, hed_jitter, hsv_jitter, separate_stains
 from hpkern.ops.norm.functional import group_norm_act
+from hpkern.ops.spatial.functional import (
+    compose_fields,
+    gaussian_smooth,
+    integrate_velocity,
+    local_ncc,
+    mutual_information,
+    warp,
+)
 
 __all__ = [
     "bpca_pool2d",
@@ -13,8 +21,14 @@ __all__ = [
     "cam",
     "cam_overlay",
     "combine_stains",
+    "compose_fields",
+    "gaussian_smooth",
     "group_norm_act",
     "hed_jitter",
     "hsv_jitter",
+    "integrate_velocity",
+    "local_ncc",
+    "mutual_information",
     "separate_stains",
+    "warp",
 ]

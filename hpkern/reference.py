@@ -29,3 +29,15 @@ bpca_unpool3d = _in_plain_pytorch(functional.bpca_unpool3d)
 """See `hpkern.functional.bpca_unpool3d`."""
 group_norm_act = _in_plain_pytorch(functional.group_norm_act)
 """See `hpkern.functional.group_norm_act`."""
+compose_fields = _in_plain_pytorch(functional.compose_fields)
+"""See `hpkern.functional.compose_fields`."""
+gaussian_smooth = _in_plain_pytorch(functional.gaussian_smooth)
+"""See `hpkern.functional.gaussian_smooth`."""
+integrate_velocity = _in_plain_pytorch(functional.integrate_velocity)
+"""See `hpkern.functional.integrate_velocity`."""
+local_ncc = _in_plain_pytorch(functional.local_ncc)
+"""See `hpkern.functional.local_ncc`."""
+mutual_information = _in_plain_pytorch(functional.mutual_information)
+"""See `hpkern.functional.mutual_information`."""
+warp = _in_plain_pytorch(functional.warp)
+"""See `hpkern.functional.warp`."""

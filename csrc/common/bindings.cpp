@@ -52,6 +52,8 @@ void bind(pybind11::module_& module) {
   bind_color(module.def_submodule("color"));
 
   bind_norm(module.def_submodule("norm"));
+
+  bind_spatial(module.def_submodule("spatial"));
 }
 
 }  // namespace hpkern

@@ -1,5 +1,5 @@
 """Every operation's cases."""
 
-from hpkern.check import augment, bpca, cam, color, norm
+from hpkern.check import augment, bpca, cam, color, norm, spatial
 
-CASES = (*bpca.CASES, *cam.CASES, *color.CASES, *augment.CASES, *norm.CASES)
+CASES = (*bpca.CASES, *cam.CASES, *color.CASES, *augment.CASES, *norm.CASES, *spatial.CASES)

@@ -9,6 +9,7 @@ from hpkern.cli import (
     bench,
     bench_cam,
     bench_pool,
+    bench_spatial,
     bench_stain,
     check,
     demo,
@@ -54,6 +55,8 @@ app.command()(explain.explain)
 bench.app.command()(bench_pool.pool)
 bench.app.command()(bench_cam.cam)
 bench.app.command()(bench_stain.stain)
+bench.app.command()(bench_spatial.warp)
+bench.app.command()(bench_spatial.ncc)
 app.add_typer(train.app, name="train")
 app.add_typer(bench.app, name="bench")
 app.add_typer(stain.app, name="stain")

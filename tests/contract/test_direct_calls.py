@@ -13,6 +13,8 @@ OPERATORS = """
     norm_forward norm_apply norm_backward
     separate_stains combine_stains rgb_to_lab lab_affine gamut_weights gamut_counts gamut_blend
     augment_reorient augment_warp augment_degrade
+    warp warp_nearest warp_backward compose_fields compose_fields_backward gaussian_smooth
+    ncc_sums ncc_sums_backward joint_histogram joint_histogram_backward
 """.split()  # noqa: SIM905
 
 

@@ -159,6 +159,51 @@ def maps(poisoned):
     return lambda *inputs: HF.cam_overlay(*inputs, "gray"), [images, *inputs], "overlay", True
 
 
+def spatial(poisoned):
+    dtype, samples = random.choice(FLOATS), random.choice([1, 1, 2])
+    shape, target = (samples, random.choice([1, 2]), *sizes(3, 20_000)), sizes(3, 20_000)
+
+    def draw(*shape, scale=1):
+        """In 64ths, so that both sides find the same cells."""
+        values = (64 * scale * normal(*shape)).round() / 64
+        return tensor(values, dtype, poisoned).requires_grad_(random.random() < 0.7)
+
+    job = random.choice(["warp", "warp", "nearest", "compose", "smooth", "ncc", "information"])
+    field = draw(samples, 3, *target, scale=random.choice([0.3, 3, 100]))
+    if job in ("warp", "nearest"):
+        affine = torch.eye(3, 4).double() + torch.randint(-2, 3, (samples, 3, 4)) / 8
+        has_field, has_affine = random.choice([(True, False), (False, True), (True, True)])
+        options = {"padding": random.choice(["zeros", "border", 3]), "size": target}
+        inputs = [
+            draw(*shape),
+            *[field] * has_field,
+            *[tensor(affine, dtype, poisoned)] * has_affine,
+        ]
+        if job == "nearest":
+            inputs, options["mode"] = [each.detach() for each in inputs], "nearest"
+
+        def warp(volume, *maps):
+            field, affine = maps[0] if has_field else None, maps[-1] if has_affine else None
+            return HF.warp(volume, field, affine=affine, **options)
+
+        return warp, inputs, options, True
+    if job == "compose":
+        inputs = [draw(samples, 3, *shape[2:]), field][random.randrange(2) :]
+        return lambda *fields: HF.compose_fields(fields[0], fields[-1]), inputs, job, True
+    if job == "smooth":
+        sigma = [random.choice([0, 0.5, 1, 6]) for _ in range(3)]
+        return functools.partial(HF.gaussian_smooth, sigma=sigma), [draw(*shape)], sigma, True
+    weight = random.choice([None, laid_out(torch.rand(shape))])
+    if job == "ncc":
+        window = random.choice([3, 5, 9, [random.choice([1, 3, 7, 21]) for _ in range(3)]])
+        loss, option = HF.local_ncc, window
+    else:
+        loss = functools.partial(HF.mutual_information, value_range=(-2.01, 2.01))
+        option = random.choice([4, 9, 32])
+    inputs = [draw(*shape), draw(*shape)]
+    return lambda *pair: loss(*pair, option, weight=weight), inputs, (job, option), True
+
+
 def run(backend, seeds):
     """Return how many calls ran to their end."""
     finished = 0
@@ -167,7 +212,7 @@ def run(backend, seeds):
         torch.manual_seed(seed)
         torch.set_num_threads(random.choice([1, 3]))
         poisoned = random.random() < 0.3
-        draw = random.choice([pooling, pooling, colours, maps, cpu_only])
+        draw = random.choice([pooling, pooling, colours, maps, cpu_only, spatial])
         function, inputs, options, comparable = draw(poisoned)
         print(
             seed,
@@ -176,7 +221,7 @@ def run(backend, seeds):
             options,
             flush=True,
         )
-        case, state, results = Case("fuzz", list, function, 0), random.getstate(), []
+        case, state, results = Case("fuzz", list, function, 0, kernels=None), random.getstate(), []
         name = (
             "auto" if inputs[0].dtype == torch.float64 and draw in (colours, cpu_only) else backend
         )
