@@ -110,11 +110,15 @@ HPKERN_INLINE Floats to_interleaved_lanes(Floats channel) {
                                                                                          channel);
 }
 
+// From the three low bytes of each lane.
+HPKERN_INLINE Rgb<Floats> from_triples(Words rgb) {
+  return {from_levels(rgb & 255), from_levels(rgb >> 8 & 255), from_levels(rgb >> 16 & 255)};
+}
+
 template <class T>
 HPKERN_INLINE Rgb<Floats> load_interleaved(const T* source) {
   if constexpr (std::is_same_v<T, uint8_t>) {
-    const Words rgb = load_triples(source);
-    return {from_levels(rgb & 255), from_levels(rgb >> 8 & 255), from_levels(rgb >> 16 & 255)};
+    return from_triples(load_triples(source));
   } else {
     const Floats v[] = {load<kLanes>(source), load<kLanes>(source + kLanes),
                         load<kLanes>(source + 2 * kLanes)};
@@ -175,7 +179,7 @@ struct Tile {
   }
 
  private:
-  // Asks for the next tile's Values, which then arrive while this tile is being computed.
+  // Prefetches the same values of the next tile, which then arrive while this one is computed.
   template <int Values, class T>
   static HPKERN_INLINE void prefetch(const T* here) {
     constexpr int kLine = 64, kBytes = Values * sizeof(T), kAhead = kBytes * (kPixels / kLanes);
@@ -196,6 +200,11 @@ struct Tile {
       for (; at + kLanes <= end; at += kLanes, source += 3 * kLanes) {
         prefetch<3 * kLanes>(source);
         set(at, pixels::load_interleaved(source));
+      }
+    } else if (sizeof(T) == 1 && view.pixel_stride == 4 && view.channel_stride == 1) {
+      // The colours of RGBA. The last pixel is left to the next loop: it may have no fourth byte.
+      for (; at + kLanes < end; at += kLanes, source += 4 * kLanes) {
+        set(at, pixels::from_triples(simd::read<Words>(source)));
       }
     }
     for (; at < end; ++at, source += view.pixel_stride) {

@@ -55,6 +55,11 @@ def _jitter_case(
     )
 
 
+def _colours_of_rgba(images: Tensor) -> Tensor:
+    rgba = torch.cat([images, images[:, :1]], 1).contiguous(memory_format=torch.channels_last)
+    return rgba[:, :3]
+
+
 def _gamuts(count: int) -> Tensor:
     """Planes through the middle of the colour cube, with about a third of it inside them all."""
     normals = 4 * torch.randn(count, 5, 3)
@@ -146,6 +151,7 @@ CASES = [
         view=lambda x: x[..., ::2],
         tuned=False,
     ),
+    _hed("hed uint8 from RGBA", size=(23, 29), view=_colours_of_rgba, tuned=False),
     _log_affine_case("planar", (48, 52), torch.uint8, False),
     _log_affine_case("interleaved", (24, 28), torch.float32, True),
     _hsv("hsv uint8 planar", size=(48, 52)),

@@ -111,7 +111,7 @@ def normalize_files(
 
 def _why_unchanged(normalizer: Normalizer, image: Tensor) -> str:
     is_foreign = tissue.judge(image[None], normalizer.staining).foreign[0]
-    return f"Not {normalizer.staining.name}" if is_foreign else "Blank"
+    return f"Mostly blood or not {normalizer.staining.name}" if is_foreign else "Blank"
 
 
 def report(

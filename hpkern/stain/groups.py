@@ -97,7 +97,8 @@ class Warping(Basic):
         strength, sigma = uniform(80, 120), uniform(9, 11)
         knots = sigma.new_empty(count, 2, augment.knot_count(height), augment.knot_count(width))
         knots, zoom = knots.normal_(), uniform(0.8, 1.2)
-        x, nearest = augment.warp(images, orientations, zoom, knots, strength, sigma, bool(masks))
+        has_masks = len(masks) > 0
+        x, nearest = augment.warp(images, orientations, zoom, knots, strength, sigma, has_masks)
         if self.jitter is not None:
             x, _ = self.jitter.transform(x, [])
 

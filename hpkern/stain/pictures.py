@@ -55,31 +55,32 @@ def has_alpha(images: Tensor) -> bool:
     return images.ndim in (3, 4) and images.shape[-3] == 4
 
 
-def to_rgb(images: Tensor) -> Tensor:
-    """The colours of RGBA images, with white in place of pixels that are mostly transparent."""
-    if images.is_cpu and _is_opaque(images):
-        return images[..., :3, :, :]
-    white = 1 if images.is_floating_point() else 255
-    return images[..., :3, :, :].masked_fill(_is_transparent(images), white)
+def find_transparent(images: Tensor) -> Tensor | None:
+    """A mask of the RGBA pixels that are mostly transparent, or None if there are none."""
+    alpha, half = images[..., 3:, :, :], 0.5 if images.is_floating_point() else 128
+    if images.is_cpu and not torch.compiler.is_compiling():
+        alpha = alpha.contiguous()
+        if alpha.numel() == 0 or alpha.amin() >= half:
+            return None
+    return alpha < half
 
 
-def with_colours(images: Tensor, colours: Tensor) -> Tensor:
-    """A copy of RGBA images, in which the pixels that `to_rgb` kept have new colours."""
+def to_rgb(images: Tensor, transparent: Tensor | None) -> Tensor:
+    """The colours of RGBA images, with white in place of the transparent pixels."""
+    colours, white = images[..., :3, :, :], 1 if images.is_floating_point() else 255
+    return colours if transparent is None else colours.masked_fill(transparent, white)
+
+
+def with_colours(images: Tensor, transparent: Tensor | None, colours: Tensor) -> Tensor:
+    """A copy of RGBA images, in which all but the transparent pixels have new colours."""
+    images = images.detach()
     if colours.dtype != images.dtype:
         images = images.to(colours.dtype) / 255
-    if not (images.is_cpu and _is_opaque(images)):
-        colours = torch.where(_is_transparent(images), images[..., :3, :, :], colours)
+    if transparent is not None:
+        colours = torch.where(transparent, images[..., :3, :, :], colours)
     result = images.clone()
     copy_colours(result[..., :3, :, :], colours)
     return result
-
-
-def _is_transparent(images: Tensor) -> Tensor:
-    return images[..., 3:, :, :] < (0.5 if images.is_floating_point() else 128)
-
-
-def _is_opaque(images: Tensor) -> bool:
-    return not torch.compiler.is_compiling() and not _is_transparent(images).any()
 
 
 def open_picture(picture: Any, channels_last: bool) -> tuple[Tensor, Restore]:

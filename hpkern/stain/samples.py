@@ -21,7 +21,8 @@ def batches_in(samples: Any) -> Iterator[Tensor]:
     for sample in [samples] if _is_one_sample(samples) else samples:
         leaves = torch_compat.pytree.tree_leaves(sample)
         images = pictures.open_image(leaves[find_image(sample, leaves)])[0].detach()
-        images = pictures.to_rgb(images) if pictures.has_alpha(images) else images
+        if pictures.has_alpha(images):
+            images = pictures.to_rgb(images, pictures.find_transparent(images))
         check_images(images)
         check_range(images, synchronize=True)
         yield images if images.ndim == 4 else images[None]
@@ -53,7 +54,8 @@ def find_image(sample: Any, leaves: list[Any]) -> int:
         raise TypeError(f"expected an image as a tensor, NumPy array or PIL image, got {kinds}")
     named = sample.get("image") if isinstance(sample, Mapping) else None
     coloured = [index for index in positions if channel_count(leaves[index]) in (3, 4)]
-    axes = max((getattr(leaves[index], "ndim", 3) for index in coloured), default=0)
+    axes = max([0, *[getattr(leaves[index], "ndim", 3) for index in coloured]])
+    # The masks of a batch of three or four only seem to have channels, and have fewer axes.
     coloured = [index for index in coloured if getattr(leaves[index], "ndim", 3) == axes]
     found = (
         [index for index in positions if is_tv_tensor(leaves[index], "Image")]

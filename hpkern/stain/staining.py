@@ -82,12 +82,11 @@ class Staining:
         self.signature = _gamut(signature, tint, hues[0], _DARKER_THAN_GLASS)
         other = _gamut(*other_stains, _DARKER_THAN_GLASS)
         self.evidence = np.stack([self.tissue, other, self.signature])
-        self._recoloured = {
-            with_glass: np.stack(
-                [_gamut(tint, *hues, fade, alternative=x) for x in (_PALE, _NEVER)]
-            )
-            for with_glass, fade in ((False, _DARKER_THAN_GLASS), (True, _ALWAYS))
-        }
+        # Each holds the gamut for an image with bright glass, and then the one for dim glass.
+        self._without_glass, self._with_glass = (
+            (_gamut(tint, *hues, fade, alternative=_PALE), _gamut(tint, *hues, fade))
+            for fade in (_DARKER_THAN_GLASS, _ALWAYS)
+        )
 
     def recoloured(self, has_dim_glass: np.ndarray, with_glass: bool = False) -> Tensor:
         """(N, 5, 4): for each image, the colours that a normaliser may change.
@@ -99,7 +98,8 @@ class Staining:
             has_dim_glass: (N,) bool.
             with_glass: Do not fade out towards bright glass, because the caller sees to that.
         """
-        return torch.from_numpy(self._recoloured[with_glass][has_dim_glass.astype(int)])
+        bright, dim = self._with_glass if with_glass else self._without_glass
+        return torch.from_numpy(np.where(has_dim_glass[:, None, None], dim, bright))
 
 
 # The planes lie just outside the tissue of five public H&E collections.

@@ -28,8 +28,8 @@ _ROW_STEP = 16  # Every so many rows are enough to tell that most tiles are ordi
 _GRID_PIXELS = 64 * 64
 _MIN_ARTEFACT_SHARE = 0.005  # Less dim glass or ink than this is not looked into.
 
-_GLASS_FILL = 243
-_INK_WINDOW, _MAX_LOCAL_INK = 9, 0.2
+_GLASS_FILL = 243  # The level of a typical scanner's glass.
+_INK_WINDOW, _MAX_LOCAL_INK = 9, 0.2  # Tissue is measured if less of the square around it is ink.
 
 
 class Verdict(NamedTuple):
@@ -66,19 +66,18 @@ def judge(images: Tensor, staining: Staining, of_one_slide: bool = False) -> Ver
     is enough, and only a tile with much tissue but without the staining's signature is foreign.
     """
     pixels = images.shape[2] * images.shape[3]
+    min_stained = _min_pixels(pixels, 0 if of_one_slide else _MIN_SHARE)
+    max_other = 1 if of_one_slide else _MAX_OTHER_STAINS
 
     def problems(counts: np.ndarray) -> np.ndarray:
         tissue, other, signature = counts.T
         stained = tissue + other
-        blank = stained < _min_pixels(pixels, 0 if of_one_slide else _MIN_SHARE)
-        mostly_other = other > (1 if of_one_slide else _MAX_OTHER_STAINS) * stained
-        return np.array([blank, mostly_other, signature < _MIN_SIGNATURE * stained])
+        lacks_signature = signature < _MIN_SIGNATURE * stained
+        return np.array([stained < min_stained, other > max_other * stained, lacks_signature])
 
     counts, (blank, mostly_other, lacks_signature) = _count_until_sure(
         images, staining.evidence, problems
     )
-    if not lacks_signature.any():
-        return Verdict(blank, ~blank & mostly_other)
     stained = counts[:, 0] + counts[:, 1]
     if of_one_slide:
         lacks_signature &= stained > _MIN_JUDGED_SHARE * pixels

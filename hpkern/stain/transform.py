@@ -69,10 +69,13 @@ class ImageTransform(nn.Module):
         """The transform sees transparent pixels as glass, and they keep their values."""
         if not pictures.has_alpha(images):
             return transform(images, masks)
-        if self.moves_pixels:
-            colours, (*masks, images) = transform(pictures.to_rgb(images), [*masks, images])
+        transparent = pictures.find_transparent(images)
+        colours = pictures.to_rgb(images, transparent)
+        if self.moves_pixels:  # Alpha and the hidden colours move as a mask does.
+            colours, (*masks, images) = transform(colours, [*masks, images])
+            transparent = pictures.find_transparent(images)
         else:
-            colours, masks = transform(pictures.to_rgb(images), masks)
+            colours, masks = transform(colours, masks)
         if self.standardizes:
             return colours, masks
-        return pictures.with_colours(images, colours), masks
+        return pictures.with_colours(images, transparent, colours), masks

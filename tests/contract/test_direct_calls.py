@@ -65,6 +65,11 @@ def test_tensors_may_have_any_strides(name, calls):
         torch.testing.assert_close(call_with(operator, arguments, index, spread), expected)
 
 
+@pytest.mark.parametrize("name", OPERATORS)
+def test_the_fake_allocates_what_the_operator_returns(name, calls):
+    torch.library.opcheck(*calls[name], test_utils=("test_schema", "test_faketensor"))
+
+
 @pytest.mark.parametrize(
     ("name", "index", "value", "message"),
     [

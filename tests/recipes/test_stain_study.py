@@ -211,6 +211,15 @@ def test_the_tiles_of_a_slide_share_one_map_and_glass_survives(tmp_path):
     assert images.read(2).min() == 255
 
 
+def test_images_that_are_not_h_and_e_are_named(tmp_path):
+    rows = [(f"{n}.png", "ab"[n % 2], "home" if n < 2 else "away") for n in range(4)]
+    chosen = settings(labelled(tmp_path, *rows), pairs="basic+macenko", train_sites="home")
+    Image.new("RGB", (20, 20), (140, 95, 60)).save(tmp_path / "3.png")
+    sites = Sites(chosen)
+    Normalizers(chosen, sites).apply("macenko", torch.device("cpu"))
+    assert sites.notes == ["macenko left images unchanged that do not look like H&E: 3.png."]
+
+
 @pytest.mark.parametrize(
     ("name", "source"),
     [

@@ -78,7 +78,7 @@ def test_bad_and_blank_files_are_reported_and_the_rest_is_written(options):
 def test_images_of_other_stains_are_copied_and_listed():
     save(h_dab(1), "tiles/a/dab.png")
     result = normalize("tiles/a --out out")
-    assert result.exit_code == 0 and "Not H&E, so left unchanged: tiles/a/dab.png" in result.stdout
+    assert result.exit_code == 0 and "not H&E, so left unchanged: tiles/a/dab.png" in result.stdout
     assert result.stdout.count("unchanged") == 1
     assert np.array_equal(read_image("out/dab.png"), read_image("tiles/a/dab.png"))
 

@@ -119,7 +119,7 @@ def test_transparent_pixels_are_kept_whatever_their_colour(kind):
     result = normalizer(rgba)
     assert distance(result[:3, :, 10:], expected) <= 2
     assert torch.equal(result[..., :10], rgba[..., :10]) and torch.equal(result[3], rgba[3])
-    assert distance(255 * normalizer(rgba[None] / 255)[0], result) <= 1
+    assert distance(255 * normalizer((rgba[None] / 255).requires_grad_())[0], result) <= 1
     assert np.array_equal(normalizer(array), result.movedim(0, -1))
     picture = normalizer(Image.fromarray(array))
     assert picture.mode == "RGBA" and np.array_equal(picture, result.movedim(0, -1))

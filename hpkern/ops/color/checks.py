@@ -55,6 +55,8 @@ def check_images(images: Tensor, ndims: tuple[int, ...] = (3, 4)) -> None:
             remedy = "flatten the leading axes into one"
         elif len(shape) > 2 and shape[-1] == 3:
             remedy = "pass images.movedim(-1, -3)"
+        elif len(shape) > 2 and shape[-3] == 4:
+            remedy = "hpkern.HEDJitter and HSVJitter also take RGBA"
         raise ValueError(
             "images must have three channels and the shape (N, 3, H, W) or (3, H, W), "
             f"got {tuple(shape)}; {remedy}"

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from hpkern import stain
+from hpkern.data.folders import first_few
 from hpkern.recipes.runner import Plan, Run, Task, seeded
 from hpkern.recipes.stain_study.patches import ImageStore
 from hpkern.recipes.stain_study.settings import Settings
@@ -79,7 +80,7 @@ class Normalizers:
         images, seconds = self.sites.images, 0.0
         if name in self.fitted:
             begin = time.perf_counter()
-            images = ImageStore(self._normalized(self.fitted[name], device))
+            images = ImageStore(self._normalized(name, device))
             seconds = time.perf_counter() - begin
         return images, {
             "fit_seconds": self.fit_seconds[name],
@@ -88,16 +89,22 @@ class Normalizers:
             **site_colours(self.sites, images),
         }
 
-    def _normalized(
-        self, normalizer: stain.Normalizer, device: torch.device
-    ) -> Iterator[np.ndarray]:
+    def _normalized(self, name: str, device: torch.device) -> Iterator[np.ndarray]:
+        normalizer, foreign = self.fitted[name], []
         for slide in self.sites.slides:
             try:
                 normalizer.fit_source(self._read(slide) if len(slide) > 1 else None)
             except tissue.NoTissueError:  # Each image is then judged on its own.
                 normalizer.fit_source(None)
-            for image in self._read(slide):
-                yield normalizer(image.to(device)).permute(1, 2, 0).cpu().numpy()
+            for index, image in zip(slide, self._read(slide), strict=True):
+                result, is_unchanged = normalizer(image.to(device), return_blank=True)
+                if is_unchanged and tissue.judge(image[None], H_AND_E).foreign[0]:
+                    foreign.append(self.sites.records[index].name)
+                yield result.permute(1, 2, 0).cpu().numpy()
+        if foreign:
+            self.sites.notes.append(
+                f"{name} left images unchanged that do not look like H&E: {first_few(foreign)}."
+            )
 
     def _read(self, indices: Iterable[int]) -> Iterator[Tensor]:
         return map(self.sites.images.read, indices)

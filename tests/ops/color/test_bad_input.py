@@ -19,7 +19,7 @@ DEPENDENT = [[0.65, 0.70, 0.29], [0.07, 0.99, 0.11], [0.72, 1.69, 0.40]]
 @pytest.mark.parametrize(
     ("changed", "kind", "message"),
     [
-        ({"images": torch.rand(2, 4, 5, 7)}, ValueError, r"three channels.*\(2, 4, 5, 7\).*to RGB"),
+        ({"images": torch.rand(2, 4, 5, 7)}, ValueError, r"three channels.*\(2, 4, 5, 7\).*RGBA"),
         ({"images": torch.rand(5, 7)}, ValueError, "three channels"),
         ({"images": torch.rand(5, 7, 3)}, ValueError, r"movedim\(-1, -3\)"),
         ({"images": np.zeros((5, 7, 3))}, TypeError, "got ndarray; hpkern.HEDJitter"),

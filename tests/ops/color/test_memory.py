@@ -14,7 +14,7 @@ WHOLE_SLIDE = """
 import resource, numpy as np, hpkern
 jitter = hpkern.HEDJitter(cutoff=(0.15, 0.85))
 jitter(np.zeros((512, 512, 3), np.uint8))
-image = np.full((20000, 20000, 3), 150, np.uint8)
+image = np.full((12000, 12000, 3), 150, np.uint8)
 image.flags.writeable = False
 before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 result = jitter(image)
@@ -43,6 +43,6 @@ def test_no_layout_is_copied(layout, view):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="ru_maxrss has other units")
-def test_a_20000_pixel_square_needs_only_its_output():
+def test_a_12000_pixel_square_needs_only_its_output():
     growth = subprocess.check_output([sys.executable, "-c", WHOLE_SLIDE], cwd=ROOT)
     assert float(growth) < 1.03
