@@ -25,9 +25,9 @@ struct Spread {
   }
 
   HPKERN_INLINE Four weights() const {
-    return (((Four{-1, 3, -3, 1} * t + Four{3, -6, 3, 0}) * t + Four{-3, 0, 3, 0}) * t +
-            Four{1, 4, 1, 0}) *
-           R(1.0 / 6);
+    const Four cubic = Four{-1, 3, -3, 1} * t + Four{3, -6, 3, 0};
+    const Four sixths = (cubic * t + Four{-3, 0, 3, 0}) * t + Four{1, 4, 1, 0};
+    return simd::max(Four{}, sixths) * R(1.0 / 6);  // rounding must not make a count negative
   }
 
   HPKERN_INLINE Four slopes() const {
