@@ -94,14 +94,14 @@ class Explanation:
             name = str(names[-1])  # of a pair of names, a single logit is the second's
         else:
             name = str(names[column])
-        if self.probabilities is not None:
-            name += f", probability {self.probabilities[index, column]:.1%}"
-        evidence = "evidence against" if chosen == AGAINST else "evidence for"
+        heading = f"evidence {'against' if chosen == AGAINST else 'for'} {name}"
         if self.blank[index, k]:
-            evidence += " (blank)"
+            heading += " (blank)"
         elif not self.raw[index, k].isfinite().all():
-            evidence += " (not finite)"
-        return f"{name}\n{evidence}"
+            heading += " (not finite)"
+        if self.probabilities is None:
+            return heading
+        return f"{heading}\nprobability {self.probabilities[index, column]:.1%}"
 
     def _checked(self, images: Tensor | None) -> Tensor:
         if images is None:

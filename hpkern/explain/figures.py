@@ -76,17 +76,15 @@ def _peak(raw: Tensor) -> list[float]:
     """
     if not (raw.isfinite().all() and raw.max() > raw.min().clamp(min=0)):
         return [0.5] * raw.dim()
-    is_high = raw >= 0.9 * raw.max()
+    excess = raw - raw.max() / 2
     peak = [int(at) for at in torch.unravel_index(raw.argmax(), raw.shape)]
     fractions = [0.5] * raw.dim()
-    # On a plateau, argmax gives a corner. Two rounds of centring along each axis move inside.
+    # The highest value may lie on a plateau's rim. So move, twice along each axis, to the centre
+    # of mass of the stretch around it that is above half of it.
     for axis in [*range(raw.dim())] * 2:
-        line = is_high.movedim(axis, -1)[(*peak[:axis], *peak[axis + 1 :])].tolist()
-        start = end = peak[axis]
-        while start > 0 and line[start - 1]:
-            start -= 1
-        while end < len(line) and line[end]:
-            end += 1
-        peak[axis] = (start + end) // 2
-        fractions[axis] = (start + end) / 2 / len(line)
+        line = excess.movedim(axis, -1)[(*peak[:axis], *peak[axis + 1 :])]
+        stretches = (line <= 0).cumsum(0)
+        mass = line.clamp(min=0).double() * (stretches == stretches[peak[axis]])
+        centre = float(mass @ (torch.arange(len(line)).double() + 0.5) / mass.sum())
+        peak[axis], fractions[axis] = int(centre), centre / len(line)
     return fractions

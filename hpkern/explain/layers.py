@@ -3,8 +3,10 @@
 import contextlib
 import dataclasses
 import difflib
+import functools
 import itertools
 from collections.abc import Callable
+from typing import Any
 
 from torch import nn
 
@@ -12,7 +14,7 @@ from hpkern.explain import probing
 from hpkern.explain.probing import View
 from hpkern.explain.running import LayerCall, ModelCall
 from hpkern.explain.survey import Choice, Survey, UnsuitableLayer, name_of
-from hpkern.explain.targets import Target
+from hpkern.explain.targets import Target, main_tensor
 
 _LAYERS_LISTED = 6
 
@@ -91,6 +93,13 @@ def _on_fewest_inputs(search: Callable[[ModelCall], Choice], call: ModelCall) ->
     # A NaN would spread, and hide every response.
     call = dataclasses.replace(call, inputs=call.inputs.detach().nan_to_num(0, 0, 0))
     if len(call.inputs) > 1:
-        with contextlib.suppress(Exception):  # a real fault recurs below
+        # Such data either raises, or broadcasts one input into a batch. A real fault recurs below.
+        guard = functools.partial(_refuse_batch, len(call.inputs))
+        with contextlib.suppress(Exception), call.model.register_forward_hook(guard):
             return search(call.first_only())
     return search(call)
+
+
+def _refuse_batch(count: int, model: nn.Module, inputs: Any, output: Any) -> None:
+    if (logits := main_tensor(output)) is not None and logits.shape[:1] == (count,):
+        raise ValueError("the model made a whole batch of one input")

@@ -33,8 +33,8 @@ def test_an_image_is_drawn_once_for_each_class(result, tmp_path):
     figure = result.draw(1, names=["$\\benign$", "other", "tumour"])
     benign, _, tumour = result.logits[1].softmax(0).tolist()
     assert [axes.get_title() for axes in figure.axes] == [
-        f"tumour, probability {tumour:.1%}\nevidence for",
-        f"$\\benign$, probability {benign:.1%}\nevidence for (blank)",
+        f"evidence for tumour\nprobability {tumour:.1%}",
+        f"evidence for $\\benign$ (blank)\nprobability {benign:.1%}",
     ]
     assert torch.equal(shown(figure.axes[0]), result.overlay()[1, 0].movedim(0, -1))
     figure.savefig(tmp_path / "maps.png")
@@ -54,7 +54,7 @@ def test_a_volume_is_sliced_through_the_middle_of_the_finding(cell, finding, sli
     result = Explainer(nn.Sequential(nn.AvgPool3d(cell), detector(3)))(inputs)
     volume, figure = result.overlay()[0, 0].movedim(0, -1), result.draw()
     for axis, (axes, at) in enumerate(zip(figure.axes, slices, strict=True)):
-        assert axes.get_title().endswith(f"evidence for, {'DHW'[axis]} = {at}")
+        assert axes.get_title().endswith(f"%, {'DHW'[axis]} = {at}")
         assert torch.equal(shown(axes), volume.select(axis, at))
 
 
@@ -72,8 +72,8 @@ def test_a_single_logit_is_titled_with_its_probability_and_the_evidence_s_side(n
     inputs = torch.tensor([-1.0, 1]).view(2, 1, 1, 1) * torch.tensor([[1.0, 3], [3, 1]])
     result = Explainer(detector())(inputs)
     assert [result.draw(index, names=names).axes[0].get_title() for index in (0, 1)] == [
-        "tumour, probability 11.9%\nevidence against",
-        "tumour, probability 88.1%\nevidence for",
+        "evidence against tumour\nprobability 11.9%",
+        "evidence for tumour\nprobability 88.1%",
     ]
 
 

@@ -244,6 +244,14 @@ def test_further_inputs_reach_the_model(given_as, mode):
     torch.testing.assert_close(curves.deletion_curve[:, 0, 0], result.probabilities[:, 1])
 
 
+def test_a_held_tensor_that_broadcasts_one_input_into_a_batch():
+    masks = torch.rand(3, 1, 16, 16)
+    model = Net(
+        lambda m, x: m.net(m.first(x) * masks)[:, 0], first=nn.Conv2d(3, 3, 1), net=classifier()
+    )
+    assert Explainer(model)(torch.randn(3, 3, 16, 16)).layer == "net.body"
+
+
 def test_a_call_that_takes_another_path_gets_its_own_layer():
     model = Net(
         lambda m, x, view: m.get_submodule(f"view{view}")(x), view0=detector(), view1=detector()

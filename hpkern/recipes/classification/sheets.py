@@ -27,5 +27,6 @@ def explain_file(
         f"{probabilities[k]:.1%} {predictor.classes[k]}{' (blank map)' if is_blank else ''}"
         for k, (is_blank,) in zip(likeliest, blank.tolist(), strict=True)
     ]
-    sheet = map_sheet(image, maps, [path.name, *titles], f"Model: {predictor}")
+    footer = f"Red is the most evidence for each class. Model: {predictor}"
+    sheet = map_sheet(image, maps, [path.name, *titles], footer)
     return predictor.classes[likeliest[0]], probabilities[likeliest[0]], sheet
