@@ -3,6 +3,7 @@
 from hpkern.ops.bpca.functional import bpca_pool2d, bpca_pool3d, bpca_unpool2d, bpca_unpool3d
 from hpkern.ops.cam.functional import cam, cam_overlay
 from hpkern.ops.color.functional import combine_stains, hed_jitter, hsv_jitter, separate_stains
+from hpkern.ops.loss.functional import dice_ce_loss
 from hpkern.ops.norm.functional import group_norm_act
 from hpkern.ops.spatial.functional import (
     compose_fields,
@@ -23,6 +24,7 @@ __all__ = [
     "combine_stains",
     "compose_fields",
     "gaussian_smooth",
+    "dice_ce_loss",
     "group_norm_act",
     "hed_jitter",
     "hsv_jitter",

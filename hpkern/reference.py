@@ -27,6 +27,8 @@ bpca_unpool2d = _in_plain_pytorch(functional.bpca_unpool2d)
 """See `hpkern.functional.bpca_unpool2d`."""
 bpca_unpool3d = _in_plain_pytorch(functional.bpca_unpool3d)
 """See `hpkern.functional.bpca_unpool3d`."""
+dice_ce_loss = _in_plain_pytorch(functional.dice_ce_loss)
+"""See `hpkern.functional.dice_ce_loss`."""
 group_norm_act = _in_plain_pytorch(functional.group_norm_act)
 """See `hpkern.functional.group_norm_act`."""
 compose_fields = _in_plain_pytorch(functional.compose_fields)

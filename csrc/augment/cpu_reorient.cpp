@@ -15,7 +15,7 @@ struct Plane {
 
 int64_t size_of(DType dtype) {
   if (dtype == DType::kUInt8 || dtype == DType::kBool) return 1;
-  if (dtype == DType::kFloat16 || dtype == DType::kBFloat16) return 2;
+  if (dtype == DType::kFloat16 || dtype == DType::kBFloat16 || dtype == DType::kInt16) return 2;
   return dtype == DType::kFloat64 || dtype == DType::kInt64 ? 8 : 4;
 }
 

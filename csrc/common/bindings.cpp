@@ -51,6 +51,8 @@ void bind(pybind11::module_& module) {
 
   bind_color(module.def_submodule("color"));
 
+  bind_loss(module.def_submodule("loss"));
+
   bind_norm(module.def_submodule("norm"));
 
   bind_spatial(module.def_submodule("spatial"));

@@ -15,6 +15,7 @@ void bind_augment(pybind11::module_ module);
 void bind_bpca(pybind11::module_ module);
 void bind_cam(pybind11::module_ module);
 void bind_color(pybind11::module_ module);
+void bind_loss(pybind11::module_ module);
 void bind_norm(pybind11::module_ module);
 void bind_spatial(pybind11::module_ module);
 

@@ -47,6 +47,7 @@ inline DType dtype_of(const Description& description) {
   if (code == kFloat && bits == 16) return DType::kFloat16;
   if (code == kBFloat && bits == 16) return DType::kBFloat16;
   if (code == kUInt && bits == 8) return DType::kUInt8;
+  if (code == kInt && bits == 16) return DType::kInt16;
   if (code == kInt && bits == 32) return DType::kInt32;
   if (code == kInt && bits == 64) return DType::kInt64;
   if (code == kBool) return DType::kBool;

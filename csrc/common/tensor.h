@@ -26,7 +26,7 @@ struct BFloat16 {
 template <class T>
 using Real = std::conditional_t<std::is_same_v<T, double>, double, float>;
 
-enum class DType { kFloat32, kFloat64, kFloat16, kBFloat16, kUInt8, kInt32, kInt64, kBool };
+enum class DType { kFloat32, kFloat64, kFloat16, kBFloat16, kUInt8, kInt16, kInt32, kInt64, kBool };
 
 struct Tensor {
   static constexpr int kMaxDims = 8;

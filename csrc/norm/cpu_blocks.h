@@ -14,6 +14,7 @@
 #include <vector>
 
 #include "common/parallel.h"
+#include "common/volume.h"
 #include "norm/formula.h"
 
 namespace hpkern::norm {
@@ -30,13 +31,15 @@ struct Grid {
   // Elements in a block: enough to pay for its partial sums, and few enough to sum in float32.
   static constexpr int64_t kBlockSize = 8192, kMinChunk = 256;
 
-  int64_t samples, channels, voxels = 1;
+  int64_t samples, channels, voxels;
   int64_t group_size, part_size, block_channels;  // in channels
   int64_t chunk_size, chunks;
 
   Grid(const Tensor& x, int64_t groups, bool channels_last)
-      : samples(x.size[0]), channels(x.size[1]), group_size(channels / groups) {
-    for (int axis = 2; axis < x.dims; ++axis) voxels *= x.size[axis];
+      : samples(x.size[0]),
+        channels(x.size[1]),
+        voxels(count_voxels(x)),
+        group_size(channels / groups) {
     part_size = channels_last ? channels : group_size;
     block_channels = channels_last ? channels : 1;
     chunk_size = std::max(kBlockSize / block_channels, kMinChunk);
@@ -109,24 +112,6 @@ inline void run(const Launch& launch, const Grid& grid, const Steps& steps) {
   if (steps.finish) on_parts(std::cref(steps.finish));
   if (steps.map) on_blocks(steps.map);
 }
-
-// A tensor as (N, C, voxels).
-template <class T>
-struct Volume {
-  T* data;
-  int64_t sample_stride, channel_stride, voxel_stride = 1;
-
-  explicit Volume(const Tensor& tensor)
-      : data(tensor.as<T>()), sample_stride(tensor.stride[0]), channel_stride(tensor.stride[1]) {
-    for (int axis = 2; axis < tensor.dims; ++axis) {
-      if (tensor.size[axis] > 1) voxel_stride = tensor.stride[axis];
-    }
-  }
-
-  T* at(int64_t sample, int64_t channel, int64_t voxel) const {
-    return data + sample * sample_stride + channel * channel_stride + voxel * voxel_stride;
-  }
-};
 
 // Count sums for each chunk of each channel.
 template <int Count>

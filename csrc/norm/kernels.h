@@ -1,12 +1,9 @@
 // The primitives of group norm with an activation. The CUDA extension has none of them: there they
 // are weak symbols, and null.
 //
-//   x, y, grad, grad_x     (N, C, ...)  of one float type, and not empty
+//   x, y, grad, grad_x     (N, C, ...)  of one float type, laid out as common/volume.h says
 //   mean, rstd             (N, G)       float64, contiguous
 //   weight, bias, slopes   (C,)         float32, or float64 if x is; contiguous; or none
-//
-// The spatial axes of a volume must flatten into one. If `channels_last`, neighbouring channels
-// are neighbours in memory, and otherwise neighbouring voxels are. Other strides are free.
 #pragma once
 
 #include "common/tensor.h"

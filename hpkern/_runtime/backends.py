@@ -129,6 +129,16 @@ class Kernels(Generic[Primitives]):
             )
         return "reference"
 
+    def select_for_layer(self, x: Tensor, backend: str | None = None) -> str:
+        """`select`, for an operation that stands in for PyTorch's own and must work where they do.
+
+        The reference takes empty tensors, export, torch.func and forward-mode differentiation.
+        """
+        name = self.select(x.device, backend)
+        if name == "auto" and (torch_compat.is_exporting() or torch_compat.in_function_transform()):
+            return "reference"
+        return name if x.numel() else "reference"
+
     def resolve(self, backend: str, first: Tensor, *others: Tensor | None) -> str:
         """For an operator: the back end that runs on these tensors. Raises if there is none."""
         return _resolve(self, backend, common_device(first, *others))

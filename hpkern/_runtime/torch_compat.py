@@ -66,6 +66,14 @@ def is_plain(tensor: Tensor) -> bool:
     )
 
 
+def without_subclass(tensor: Tensor) -> Tensor:
+    """A view of a subclass that only adds attributes, such as MONAI's MetaTensor, as a Tensor."""
+    kind = type(tensor)
+    if kind in _PLAIN_TYPES or kind.__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        return tensor
+    return tensor.as_subclass(Tensor)
+
+
 def assert_async(condition: Tensor, message: str) -> None:
     """Fail if a one-element tensor is zero. On a GPU this does not wait for the stream."""
     torch._assert_async(condition, message)

@@ -1,5 +1,13 @@
 """Every operation's cases."""
 
-from hpkern.check import augment, bpca, cam, color, norm, spatial
+from hpkern.check import augment, bpca, cam, color, loss, norm, spatial
 
-CASES = (*bpca.CASES, *cam.CASES, *color.CASES, *augment.CASES, *norm.CASES, *spatial.CASES)
+CASES = (
+    *bpca.CASES,
+    *cam.CASES,
+    *color.CASES,
+    *augment.CASES,
+    *loss.CASES,
+    *norm.CASES,
+    *spatial.CASES,
+)

@@ -10,7 +10,7 @@ from hpkern.check.cases import CASES
 OPERATORS = """
     bpca_pool bpca_pool_backward bpca_project bpca_update bpca_expand bpca_expand_backward
     hed_jitter hed_jitter_backward hsv_jitter log_affine cam_weighted_sum cam_maps cam_overlays
-    norm_forward norm_apply norm_backward
+    norm_forward norm_apply norm_backward loss_class_sums loss_backward
     separate_stains combine_stains rgb_to_lab lab_affine gamut_weights gamut_counts gamut_blend
     augment_reorient augment_warp augment_degrade
     warp warp_nearest warp_backward compose_fields compose_fields_backward gaussian_smooth

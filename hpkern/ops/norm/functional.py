@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from hpkern._runtime import torch_compat
 from hpkern.ops.norm import checks, operators, reference
 from hpkern.ops.norm.operators import Gradients
 from hpkern.ops.norm.primitives import KERNELS
@@ -54,7 +53,7 @@ def forward(
     Those are (N, num_groups) and carry no gradient. The kernels make them float64, so that a large
     mean keeps its accuracy.
     """
-    backend, (slopes, slope) = _select_backend(x, backend), _split(negative_slope)
+    backend, (slopes, slope) = KERNELS.select_for_layer(x, backend), _split(negative_slope)
     if backend != "reference":
         return operators.forward(x, num_groups, weight, bias, slopes, slope, eps, backend)
     checks.check_arguments(x, num_groups, weight, bias, slopes, eps)
@@ -77,7 +76,7 @@ def apply(
 
     `out` may be x itself, or a tensor that shares no memory with x, such as a slice of channels.
     """
-    backend, (slopes, slope) = _select_backend(x, backend), _split(negative_slope)
+    backend, (slopes, slope) = KERNELS.select_for_layer(x, backend), _split(negative_slope)
     with torch.no_grad():
         if backend == "reference":
             return out.copy_(reference.apply(x, mean, rstd, weight, bias, slopes, slope))
@@ -103,18 +102,10 @@ def backward(
     Each is None unless it is in `needs` and belongs to a tensor. While gradients are enabled, as in
     a backward pass with `create_graph=True`, they come from the reference and are differentiable.
     """
-    backend, (slopes, slope) = _select_backend(x, backend), _split(negative_slope)
+    backend, (slopes, slope) = KERNELS.select_for_layer(x, backend), _split(negative_slope)
     if backend != "reference":
         mean, rstd = mean.double(), rstd.double()
     return operators.gradients(grad, x, mean, rstd, weight, bias, slopes, slope, needs, backend)
-
-
-def _select_backend(x: Tensor, name: str | None) -> str:
-    """An exported model gets standard operators, and so do torch.func and forward-mode autograd."""
-    name = KERNELS.select(x.device, name)
-    if name == "auto" and (torch_compat.is_exporting() or torch_compat.in_function_transform()):
-        return "reference"
-    return name if x.numel() else "reference"
 
 
 def _split(negative_slope: float | Tensor) -> tuple[Tensor | None, float]:

@@ -1,7 +1,7 @@
 """The primitives of csrc/norm/kernels.h as Triton launches."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -43,7 +43,7 @@ def _tiling(shape: torch.Size, groups: int, channels_last: bool) -> _Tiling:
     return _Tiling(rows * chunks, chunks, sizes, tiles_per_chunk, (tile_channels, tile_voxels))
 
 
-def _launch(kernel: triton.JITFunction, tiling: _Tiling, *arguments: object) -> None:
+def _launch(kernel: triton.JITFunction, tiling: _Tiling, *arguments: Any) -> None:
     launch(
         kernel, (tiling.programs,), *arguments, tiling.sizes, tiling.chunks, tiling.tiles_per_chunk,
         *tiling.tile, num_warps=_WARPS,

@@ -1,0 +1,1 @@
+"""Dice + cross-entropy, from logits and integer labels."""
