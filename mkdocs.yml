@@ -25,6 +25,7 @@ nav:
   - index.md
   - Kernels:
       - unet.md
+      - layers.md
       - bpca.md
       - stain.md
       - normalisers.md

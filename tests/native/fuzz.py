@@ -204,6 +204,44 @@ def spatial(poisoned):
     return lambda *pair: loss(*pair, option, weight=weight), inputs, (job, option), True
 
 
+def norms(poisoned):
+    dtype, groups = random.choice(FLOATS), random.choice([1, 1, 2, 3, 8])
+    size, *volume = sizes(random.randint(2, 4), random.choice([300, 300, 40_000]) // groups)
+    channels, slope = groups * size, random.choice([0.0, 0.1, 1.0, "shared", "per channel"])
+    # Without a bias, a constant group lies on the activation's corner, and rounding picks its side.
+    lengths = [] if slope == 1 and random.random() < 0.5 else [channels, channels]
+    if isinstance(slope, str):
+        lengths.append(1 if slope == "shared" else channels)
+    inputs = [
+        tensor(normal(random.randrange(4), channels, *volume), dtype, poisoned),
+        *(tensor(normal(each), random.choice([dtype, torch.float32]), False) for each in lengths),
+    ]
+
+    def normalize(x, weight=None, bias=None, slope=slope):
+        y = HF.group_norm_act(x, groups, weight, bias, 0.1, slope)
+        return torch.cat([y[:, :1].detach(), y], 1)  # the gradient is a slice
+
+    return normalize, [each.requires_grad_() for each in inputs], (groups, slope), True
+
+
+def losses(poisoned):
+    classes = random.choice([*SIZES, 118, 300])
+    count, volume = random.randint(1, 3), sizes(random.randint(1, 3), 100_000 // classes)
+    options = {
+        "ignore_index": random.choice([None, None, 0, -1, 255]),
+        "batch": random.random() < 0.5,
+        "squared_pred": random.random() < 0.3,
+    }
+    labels = torch.randint(min(max(classes, 2), 128), (count, 1, *volume)).double()
+    label_dtype = random.choice([torch.uint8, torch.int8, torch.int16, torch.int64, *FLOATS])
+    inputs = [
+        tensor(3 * normal(count, classes, *volume), random.choice(FLOATS), poisoned),
+        tensor(labels, label_dtype, poisoned and random.random() < 0.5),
+    ]
+    inputs[0].requires_grad_()
+    return functools.partial(HF.dice_ce_loss, **options), inputs, options, True
+
+
 def run(backend, seeds):
     """Return how many calls ran to their end."""
     finished = 0
@@ -212,7 +250,7 @@ def run(backend, seeds):
         torch.manual_seed(seed)
         torch.set_num_threads(random.choice([1, 3]))
         poisoned = random.random() < 0.3
-        draw = random.choice([pooling, pooling, colours, maps, cpu_only, spatial])
+        draw = random.choice([pooling, pooling, colours, maps, cpu_only, spatial, norms, losses])
         function, inputs, options, comparable = draw(poisoned)
         print(
             seed,

@@ -12,11 +12,6 @@ import torch
 from torch import Tensor
 
 
-def real_dtype(dtype: torch.dtype) -> torch.dtype:
-    """The type of the arithmetic, and of the basis."""
-    return dtype if dtype == torch.float64 else torch.float32
-
-
 def moment_entries(taps: int) -> int:
     return 1 + 2 * taps + taps * (taps + 1) // 2
 

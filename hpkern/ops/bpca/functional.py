@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from hpkern._runtime import torch_compat
+from hpkern._runtime.dtypes import real_dtype
 from hpkern._runtime.validation import common_device
 from hpkern.ops.bpca import algebra, checkpointing, checks, operators, reference, tiling
 from hpkern.ops.bpca.checks import SCOPES, PoolingPlan, Scope
@@ -207,7 +208,7 @@ def bpca_pool_running(
     x, block = _as_volumes(input, dims), plan.sampling.window.kernel[-dims:]
     common_device(x, statistics.mean, statistics.components)
     rank = checks.check_running_basis(statistics.mean, statistics.components, block)
-    dtype = algebra.real_dtype(x.dtype)
+    dtype = real_dtype(x.dtype)
     if training:
         mean, components = checkpointing.basis_for_training(
             x, statistics.mean, statistics.components, statistics.history, dtype
@@ -290,7 +291,7 @@ def _unpool(
     scope, rank, sizes, window, sampling = checks.plan_unpooling(
         input.shape, input.dtype, mean.shape, components.shape, dims, *window_arguments, output_size
     )
-    y, dtype = _as_volumes(input, dims), algebra.real_dtype(input.dtype)
+    y, dtype = _as_volumes(input, dims), real_dtype(input.dtype)
     (batch, channels, *counts), channels_last = y.shape, is_channels_last(y)
     mean = _as_type(mean.reshape(-1, window.taps), dtype)
     components = _as_type(components.reshape(-1, rank, window.taps), dtype)
@@ -377,7 +378,7 @@ def _like_input(y: Tensor, input: Tensor, dims: int, channels_last: bool) -> Ten
 
 def _widen(x: Tensor, rank: int) -> Tensor:
     """Several components are added up in memory, where a half type would round each time."""
-    return x if rank == 1 else x.to(algebra.real_dtype(x.dtype))
+    return x if rank == 1 else x.to(real_dtype(x.dtype))
 
 
 def _as_type(x: Tensor, dtype: torch.dtype) -> Tensor:

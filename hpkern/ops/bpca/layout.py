@@ -8,9 +8,9 @@ from torch import Tensor
 
 from hpkern._runtime.caching import cached
 from hpkern._runtime.devices import workers
+from hpkern._runtime.dtypes import real_dtype
 from hpkern._runtime.memory import new_empty
 from hpkern.ops.bpca import checks
-from hpkern.ops.bpca.algebra import real_dtype
 from hpkern.ops.bpca.primitives import Blocks
 from hpkern.ops.bpca.tiling import is_channels_last
 from hpkern.ops.bpca.window import Sampling

@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from hpkern._runtime.dtypes import real_dtype
 from hpkern.ops.bpca import algebra
 from hpkern.ops.bpca.rescaling import towards_one
 from hpkern.ops.bpca.window import Window
@@ -67,7 +68,7 @@ def _rows(x: Tensor, kernel: Sequence[int], shared: bool) -> Tensor:
     d, h, w = depth // kd, height // kh, width // kw
     blocks = x[:, :, : d * kd, : h * kh, : w * kw].reshape(batch, channels, d, kd, h, kh, w, kw)
     rows = blocks.permute(0, 1, 2, 4, 6, 3, 5, 7).reshape(batch, channels * d * h * w, kd * kh * kw)
-    return (rows.flatten(0, 1)[None] if shared else rows).to(algebra.real_dtype(x.dtype))
+    return (rows.flatten(0, 1)[None] if shared else rows).to(real_dtype(x.dtype))
 
 
 def _volume(scores: Tensor, x: Tensor, kernel: Sequence[int]) -> Tensor:

@@ -6,7 +6,7 @@ Scaling x by s scales y and the mean by s, and changes neither the components no
 import torch
 from torch import Tensor
 
-from hpkern.ops.bpca.algebra import real_dtype
+from hpkern._runtime.dtypes import real_dtype
 
 _MIN_VARIANCE, _MAX_VARIANCE = 2.0**-120, 2.0**120
 _SAFE_EXPONENT = 50

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from hpkern._runtime.caching import cached
-
-_FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+from hpkern._runtime.dtypes import FLOATS
 
 Shape = tuple[int, ...]
 Size = int | Sequence[int] | None
@@ -76,7 +75,7 @@ def plan_shapes(
     size: Shape | None,
 ) -> Plan:
     features, weights = tuple(features), tuple(weights)
-    if dtype not in _FLOATS or weight_dtype not in _FLOATS:
+    if dtype not in FLOATS or weight_dtype not in FLOATS:
         raise TypeError(
             f"features and weights must be floating-point, got {dtype} and {weight_dtype}"
         )

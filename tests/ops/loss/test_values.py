@@ -38,6 +38,13 @@ def in_float64(loss, logits, labels):
         return with_gradient(loss, logits.cpu().double(), labels.cpu())
 
 
+def monai_loss(classes, **options):
+    losses = pytest.importorskip("monai.losses")
+    if classes == 1:  # MONAI would warn that it ignores `include_background`
+        return losses.DiceCELoss(sigmoid=True, **options | {"include_background": True})
+    return losses.DiceCELoss(to_onehot_y=True, softmax=True, **options)
+
+
 @kernels_and_reference
 @given(
     classes=st.sampled_from([1, 2, 3, 8, 9, 118]),
@@ -50,23 +57,20 @@ def in_float64(loss, logits, labels):
         | dict.fromkeys(["smooth_nr", "smooth_dr"], st.sampled_from([1e-5, 1.0]))
     ),
 )
-@pytest.mark.filterwarnings("ignore:single channel prediction")
 def test_equals_monai(name, classes, sizes, channels_last, weighted, options):
-    losses = pytest.importorskip("monai.losses")
     options["weight"] = 0.1 + torch.rand(classes, dtype=torch.float64) if weighted else None
-    theirs = losses.DiceCELoss(to_onehot_y=True, softmax=True, sigmoid=classes == 1, **options)
-    inputs = problem(2, classes, *sizes, dtype=torch.float64, channels_last=channels_last)
+    theirs = monai_loss(classes, **options)
+    logits, labels = problem(2, classes, *sizes, dtype=torch.float64, channels_last=channels_last)
+    inputs = logits, labels.double()
     with hpkern.use_backend(name):
         actual = with_gradient(hpkern.DiceCELoss(**options), *inputs)
     assert_close(actual, with_gradient(theirs, *inputs), rtol=1e-6, atol=1e-7)
 
 
-@pytest.mark.filterwarnings("ignore:single channel prediction")
 @pytest.mark.parametrize("classes", [1, 2, 5])
 def test_weights_without_background_equal_monai(classes):
-    losses = pytest.importorskip("monai.losses")
     options = {"include_background": False, "weight": 2 + torch.rand(classes)}
-    theirs = losses.DiceCELoss(to_onehot_y=True, softmax=True, sigmoid=classes == 1, **options)
+    theirs = monai_loss(classes, **options)
     inputs = problem(2, classes, 6, 7)
     assert_close(
         with_gradient(hpkern.DiceCELoss(**options), *inputs), with_gradient(theirs, *inputs)
@@ -194,7 +198,7 @@ def test_extreme_logits(device):
     loss, inputs = hpkern.DiceCELoss(), (logits.to(device).requires_grad_(), labels.to(device))
     assert max(map(error, with_gradient(loss, *inputs), in_float64(loss, *inputs))) < 1e-6
     for poison in math.nan, math.inf:  # A gradient scaler looks for these to skip a step.
-        logits[1, 1, 49] = poison
+        logits.detach()[1, 1, 49] = poison
         value, grad = with_gradient(loss, logits.detach().to(device).requires_grad_(), inputs[1])
         assert value.isnan() and grad[1, :, 49].isnan().all()
 
