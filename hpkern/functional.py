@@ -3,6 +3,7 @@
 from hpkern.ops.bpca.functional import bpca_pool2d, bpca_pool3d, bpca_unpool2d, bpca_unpool3d
 from hpkern.ops.cam.functional import cam, cam_overlay
 from hpkern.ops.color.functional import combine_stains, hed_jitter, hsv_jitter, separate_stains
+from hpkern.ops.conv.functional import conv2d, conv3d
 from hpkern.ops.loss.functional import dice_ce_loss
 from hpkern.ops.norm.functional import group_norm_act
 from hpkern.ops.spatial.functional import (
@@ -23,6 +24,8 @@ __all__ = [
     "cam_overlay",
     "combine_stains",
     "compose_fields",
+    "conv2d",
+    "conv3d",
     "dice_ce_loss",
     "gaussian_smooth",
     "group_norm_act",

@@ -43,3 +43,7 @@ mutual_information = _in_plain_pytorch(functional.mutual_information)
 """See `hpkern.functional.mutual_information`."""
 warp = _in_plain_pytorch(functional.warp)
 """See `hpkern.functional.warp`."""
+conv2d = _in_plain_pytorch(functional.conv2d)
+"""See `hpkern.functional.conv2d`."""
+conv3d = _in_plain_pytorch(functional.conv3d)
+"""See `hpkern.functional.conv3d`."""

@@ -1,8 +1,6 @@
 #include "common/bindings.h"
 
-#ifdef __linux__
-#include <sys/mman.h>
-#endif
+#include "common/memory.h"
 
 namespace hpkern {
 namespace {
@@ -23,16 +21,6 @@ pybind11::list instruction_sets() {
   }
 #endif
   return names;
-}
-
-// A hint: where the system declines, the memory is only slower to touch.
-void advise_huge_pages([[maybe_unused]] uintptr_t address, [[maybe_unused]] uintptr_t bytes) {
-#ifdef __linux__
-  constexpr uintptr_t kHugePage = 2 << 20;
-  const uintptr_t begin = (address + kHugePage - 1) & -kHugePage;
-  const uintptr_t end = (address + bytes) & -kHugePage;
-  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
-#endif
 }
 
 }  // namespace
@@ -56,6 +44,7 @@ void bind(pybind11::module_& module) {
   bind_norm(module.def_submodule("norm"));
 
   bind_spatial(module.def_submodule("spatial"));
+  bind_conv(module.def_submodule("conv"));
 }
 
 }  // namespace hpkern

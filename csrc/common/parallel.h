@@ -1,7 +1,9 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <exception>
+#include <thread>
 
 #include "common/tensor.h"
 
@@ -35,6 +37,38 @@ template <class Body>
 void parallel_for(const Launch& launch, int64_t tasks, int64_t work, Body body) {
   parallel_ranges(launch, tasks, work, [&](int64_t begin, int64_t end) {
     for (int64_t task = begin; task < end; ++task) body(task);
+  });
+}
+
+// Runs body(worker, task) for each task, on whichever of `workers` threads is free, so that one
+// that is held up delays nobody. No two threads have the same worker number at once.
+template <class Body>
+void parallel_tasks(const Launch& launch, int workers, int64_t tasks, Body body) {
+  std::atomic<int64_t> next = 0;
+  parallel_for(launch, workers, INT64_MAX, [&](int64_t worker) {
+    for (int64_t task = next++; task < tasks; task = next++) body(worker, task);
+  });
+}
+
+// The same, where each task ends with finish(worker, task), and those run one at a time in the
+// tasks' order. Sums that are merged there have the same bits for any number of threads.
+template <class Body, class Finish>
+void parallel_tasks(const Launch& launch, int workers, int64_t tasks, Body body, Finish finish) {
+  std::atomic<int64_t> finished = 0;
+  std::atomic<bool> failed = false;  // If so, nobody may wait for the task that threw.
+  parallel_tasks(launch, workers, tasks, [&](int worker, int64_t task) {
+    try {
+      body(worker, task);
+    } catch (...) {
+      failed = true;
+      throw;
+    }
+    while (finished != task) {
+      if (failed) return;
+      std::this_thread::yield();
+    }
+    finish(worker, task);
+    ++finished;
   });
 }
 

@@ -1,6 +1,6 @@
 """Every operation's cases."""
 
-from hpkern.check import augment, bpca, cam, color, loss, norm, spatial
+from hpkern.check import augment, bpca, cam, color, conv, loss, norm, spatial
 
 CASES = (
     *bpca.CASES,
@@ -8,6 +8,7 @@ CASES = (
     *color.CASES,
     *augment.CASES,
     *loss.CASES,
+    *conv.CASES,
     *norm.CASES,
     *spatial.CASES,
 )

@@ -14,6 +14,8 @@ import hpkern
 from hpkern import functional as HF
 from hpkern.bench.normalizers import template
 from hpkern.check.case import Case, error
+from hpkern.ops.conv import checks as conv_checks
+from hpkern.ops.conv import functional as conv
 from hpkern.stain.unet import UNet
 
 FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
@@ -242,6 +244,44 @@ def losses(poisoned):
     return functools.partial(HF.dice_ce_loss, **options), inputs, options, True
 
 
+def convolution(poisoned):
+    dims, transposed = random.choice([2, 3]), random.random() < 0.4
+    filters = [
+        (1, 1, 0),
+        (3, 1, 0),
+        (3, 1, 1),
+        (3, 1, 2),
+        (5, 1, 2),
+        (5, 1, 4),
+        (2, 2, 0),
+        (3, 2, 1),
+    ]
+    depth, plane = random.choices(filters, k=2)
+    kernel, stride, padding = zip(*[depth, plane, plane][-dims:], strict=True)
+    extra = tuple(random.randrange(step) if transposed else 0 for step in stride)
+    options = conv.Options(stride, padding, (1,) * dims, transposed, extra, 1)
+    inputs, outputs = sizes(2, 1200)
+    size = sizes(dims, 30_000 // max(inputs, outputs))
+    if random.random() < 0.2:  # several strips
+        size = [*sizes(dims - 1, 9), random.randint(70, 170)]
+    shape = random.randint(1, 3), inputs, *size
+    weight = *((inputs, outputs) if transposed else (outputs, inputs)), *kernel
+    if conv_checks.output_shape(shape, weight, options) is None:
+        return convolution(poisoned)
+    dtype = random.choice([torch.float32] * 6 + [torch.bfloat16, torch.float16])
+    values = normal(*shape), normal(*weight) / 16, normal(outputs)
+    tensors = [
+        tensor(each, dtype, poisoned).requires_grad_(random.random() < 0.8) for each in values
+    ]
+    # PyTorch's own half types round their sums far more coarsely.
+    return (
+        functools.partial(conv.convolution, options=options),
+        tensors,
+        options,
+        dtype == torch.float32,
+    )
+
+
 def run(backend, seeds):
     """Return how many calls ran to their end."""
     finished = 0
@@ -250,7 +290,9 @@ def run(backend, seeds):
         torch.manual_seed(seed)
         torch.set_num_threads(random.choice([1, 3]))
         poisoned = random.random() < 0.3
-        draw = random.choice([pooling, pooling, colours, maps, cpu_only, spatial, norms, losses])
+        draw = random.choice(
+            [pooling, pooling, colours, maps, cpu_only, spatial, norms, losses, convolution]
+        )
         function, inputs, options, comparable = draw(poisoned)
         print(
             seed,
