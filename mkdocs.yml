@@ -24,6 +24,7 @@ plugins:
 nav:
   - index.md
   - Kernels:
+      - accelerate.md
       - unet.md
       - layers.md
       - bpca.md

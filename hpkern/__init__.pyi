@@ -6,6 +6,7 @@ from .explain.explainer import Explainer as Explainer
 from .explain.explanation import Explanation as Explanation
 from .explain.faithfulness import deletion_insertion as deletion_insertion
 from .explain.relevance import relevance_index as relevance_index
+from .nn.acceleration.accelerate import accelerate as accelerate
 from .nn.loss import DiceCELoss as DiceCELoss
 from .nn.pooling import BPCAPool2d as BPCAPool2d
 from .nn.pooling import BPCAPool3d as BPCAPool3d

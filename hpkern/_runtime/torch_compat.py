@@ -5,7 +5,7 @@ tests/runtime/test_torch_compat.py checks them, and CI runs it on the oldest and
 
 import sys
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -52,9 +52,8 @@ def may_be_recomputed() -> bool:
     Non-reentrant checkpointing installs saved-tensor hooks. The reentrant kind runs its region
     inside an autograd.Function, which turns forward-mode differentiation off.
     """
-    has_hooks = torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
     in_function = not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
-    return has_hooks or in_function
+    return saved_tensor_pack_hook() is not None or in_function
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -100,11 +99,47 @@ def keep_gpu_busy(cycles: int) -> None:
     torch.cuda._sleep(cycles)
 
 
-def cpu_has_bfloat16() -> bool:
-    """Whether the processor has instructions for bfloat16 dot products."""
-    return bool(torch.cpu._is_avx512_bf16_supported())
-
-
 def compiler_is_imported() -> bool:
     """If not, nothing is compiled, and asking torch.compiler would cost seconds of importing."""
     return "torch._dynamo" in sys.modules
+
+
+def saved_tensor_pack_hook() -> Callable[[Tensor], object] | None:
+    """The pack hook of the innermost `torch.autograd.graph.saved_tensors_hooks`, if any."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return None if hooks is None else hooks[0]
+
+
+def version(tensor: Tensor) -> int:
+    """How often the tensor, or any view of the same memory, has been changed in place."""
+    return tensor._version
+
+
+def view_base(tensor: Tensor) -> Tensor | None:
+    """The tensor that this one is a view of, if any."""
+    return tensor._base
+
+
+def concatenated_axis(node: Any) -> int:
+    """The `dim` of the torch.cat whose autograd node this is. A negative one comes out as huge."""
+    return node._saved_dim
+
+
+def is_wanted(node: torch.autograd.graph.Node | None) -> bool:
+    """Whether the backward pass that is running needs the gradient that goes to this node."""
+    try:
+        return node is not None and torch._C._will_engine_execute_node(node)
+    except RuntimeError:  # It refuses to answer for a leaf that torch.autograd.grad was asked for.
+        return True
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Whether calling the module does more than call its `forward`."""
+    everyones = torch.nn.modules.module._has_any_global_hook()
+    return bool(
+        everyones
+        or module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+    )

@@ -30,10 +30,10 @@ from hpkern._runtime import backends
 from hpkern.bench import meters
 from hpkern.check.case import error
 
-_FEWEST_ROUNDS, _MOST_ROUNDS = 5, 31
-_MOST_CALLS_PER_TURN = 200
-_FEWEST_GPU_CALLS_PER_TURN = 10  # a turn starts on an idle GPU, which a loop does only once
-_MOST_INPUT_COPIES = 256
+_MIN_ROUNDS, _MAX_ROUNDS = 5, 31
+_MAX_CALLS_PER_TURN = 200
+_MIN_GPU_CALLS_PER_TURN = 10  # a turn starts on an idle GPU, which a loop does only once
+_MAX_INPUT_COPIES = 256
 # A longer call gains too little from a warm-up, or from queued launches, to be run again for it.
 _SLOW_SECONDS = {"cpu": 2.0, "cuda": 0.02}
 
@@ -74,12 +74,14 @@ class Comparison:
         make_inputs: The arguments, on their device, drawn from torch's seeded generators.
         check: Called with the inputs on each back end before any timing; raises if wrong.
         contenders: The others' times are given as multiples of the first one's.
+        is_about_memory: Also measure what autograd saves, and plot memory beside time.
     """
 
     name: str
     make_inputs: Callable[[], Sequence[Any]]
     check: Callable[..., None]
     contenders: Sequence[Contender]
+    is_about_memory: bool = False
 
     def checked_inputs(self) -> Sequence[Any]:
         torch.manual_seed(0)
@@ -102,6 +104,7 @@ class Measurement:
         quartiles: Of the same times.
         gpu_seconds: The median time per call when the GPU never waits for the host.
         peak_bytes: The most that one call allocates at a time, its result included.
+        saved_bytes: What autograd saves for the backward pass, if that was measured.
     """
 
     name: str
@@ -110,6 +113,7 @@ class Measurement:
     gpu_seconds: float | None
     peak_bytes: int
     bytes_moved: float | None
+    saved_bytes: int | None = None
 
 
 def on_each_backend(
@@ -138,12 +142,12 @@ def measure(comparison: Comparison, device: torch.device, seconds: float) -> lis
     """Check the result, then time the contenders in turns, for about `seconds` each."""
     inputs = comparison.checked_inputs()
     timers = [_Timer(each, inputs, device, seconds) for each in comparison.contenders]
-    for round_index in range(_MOST_ROUNDS):
+    for round_index in range(_MAX_ROUNDS):
         for timer in timers:
             # A slow contender has fewer turns, spread over the same stretch of time.
-            if len(timer.times) * _MOST_ROUNDS <= round_index * timer.turns:
+            if len(timer.times) * _MAX_ROUNDS <= round_index * timer.turns:
                 timer.take_turn()
-    return [timer.measurement() for timer in timers]
+    return [timer.measurement(comparison.is_about_memory) for timer in timers]
 
 
 class _Timer:
@@ -160,10 +164,10 @@ class _Timer:
             self.is_quick = estimate < _SLOW_SECONDS[device.type]
             if self.is_quick:
                 estimate = min(estimate, meters.loop_seconds(self.call, 1, device))
-        self.calls = min(math.ceil(seconds / _MOST_ROUNDS / estimate), _MOST_CALLS_PER_TURN)
+        self.calls = min(math.ceil(seconds / _MAX_ROUNDS / estimate), _MAX_CALLS_PER_TURN)
         if device.type == "cuda" and self.is_quick:
-            self.calls = max(self.calls, _FEWEST_GPU_CALLS_PER_TURN)
-        self.turns = max(_FEWEST_ROUNDS, min(round(seconds / estimate), _MOST_ROUNDS))
+            self.calls = max(self.calls, _MIN_GPU_CALLS_PER_TURN)
+        self.turns = max(_MIN_ROUNDS, min(round(seconds / estimate), _MAX_ROUNDS))
 
     def take_turn(self) -> None:
         time = functools.partial(meters.loop_seconds, self.call, device=self.device)
@@ -176,12 +180,16 @@ class _Timer:
                 host_seconds = min(self.times[-1], 1e-3)  # longer calls wait for the GPU anyway
                 self.gpu_times.append(time(calls, head_start=2 * calls * host_seconds))
 
-    def measurement(self) -> Measurement:
+    def measurement(self, with_saved_bytes: bool) -> Measurement:
         low, median, high = np.percentile(self.times, [25, 50, 75]).tolist()
         on_gpu = self.device.type == "cuda"
         gpu_seconds = float(np.median(self.gpu_times or self.times)) if on_gpu else None
         name, bytes_moved = self.contender.name, self.contender.bytes_moved
-        return Measurement(name, median, (low, high), gpu_seconds, self.peak_bytes, bytes_moved)
+        with self.contender.selected():
+            saved = meters.saved_bytes(self.call) if with_saved_bytes else None
+        return Measurement(
+            name, median, (low, high), gpu_seconds, self.peak_bytes, bytes_moved, saved
+        )
 
 
 def _copies_needed(inputs: Sequence[Any]) -> int:
@@ -189,7 +197,7 @@ def _copies_needed(inputs: Sequence[Any]) -> int:
     if not on_gpu:
         return 1
     cache = torch.cuda.get_device_properties(on_gpu[0].device).L2_cache_size
-    return min(math.ceil(3 * cache / sum(each.nbytes for each in on_gpu)), _MOST_INPUT_COPIES)
+    return min(math.ceil(3 * cache / sum(each.nbytes for each in on_gpu)), _MAX_INPUT_COPIES)
 
 
 def _copy(value: Any) -> Any:

@@ -12,6 +12,8 @@ from itertools import accumulate
 from pathlib import Path
 
 import torch
+from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import hpkern
 from hpkern._runtime import native, torch_compat
@@ -57,6 +59,23 @@ def peak_bytes(call: Callable[[], object], device: torch.device) -> int:
     events = sorted(profile.kineto_results.events(), key=lambda event: event.start_ns())
     changes = (event.nbytes() for event in events if event.name() == "[memory]")
     return python_peak + max(accumulate(changes, initial=0))
+
+
+def saved_bytes(call: Callable[[], object]) -> int:
+    """What autograd saves for the backward pass during a call, apart from parameters."""
+    sizes: dict[StorageWeakRef, int] = {}
+    parameters = set()
+
+    def count(tensor: Tensor) -> Tensor:
+        storage = StorageWeakRef(tensor.untyped_storage())
+        sizes[storage] = tensor.untyped_storage().nbytes()
+        if isinstance(tensor, torch.nn.Parameter):
+            parameters.add(storage)
+        return tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
+        call()
+    return sum(size for storage, size in sizes.items() if storage not in parameters)
 
 
 def copy_bandwidth(device: torch.device) -> float:

@@ -5,6 +5,7 @@ import dataclasses
 import json
 from collections.abc import Iterable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
 from rich import box
@@ -14,6 +15,9 @@ from rich.table import Table
 from hpkern._files import PLOT_SUFFIXES, Outputs, check_suffix
 from hpkern.bench import meters
 from hpkern.bench.harness import Comparison, Measurement, measure
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,7 +89,11 @@ def _table(measurements: list[Measurement], report: Report) -> Table:
             **({"GPU ms": _milliseconds(each.gpu_seconds)} if each.gpu_seconds is not None else {}),
             "ratio": f"{each.seconds / measurements[0].seconds:.2f}×",
             "peak MiB": f"{each.peak_bytes / 2**20:.1f}",
-            "of copy": f"{share:.0%}" if share else "",
+            **(
+                {"of copy": f"{share:.0%}" if share else ""}
+                if each.saved_bytes is None
+                else {"saved MiB": f"{each.saved_bytes / 2**20:.1f}"}
+            ),
         }
 
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
@@ -100,18 +108,28 @@ def _table(measurements: list[Measurement], report: Report) -> Table:
 def _plot(report: Report, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    heights = [len(rows) + 2.5 for rows in report.comparisons.values()]
+    comparisons = report.comparisons
+    shows_memory = any(rows[0].saved_bytes is not None for rows in comparisons.values())
+    heights = [len(rows) + 2.5 for rows in comparisons.values()]
     figure = Figure(figsize=(8, 0.6 + 0.3 * sum(heights)), layout="constrained")
-    panels = figure.subplots(len(heights), squeeze=False, height_ratios=heights)[:, 0]
-    for axes, (name, rows) in zip(panels, report.comparisons.items(), strict=True):
-        colours = ["tab:blue"] + ["darkgray"] * (len(rows) - 1)
-        bars = axes.barh(
-            [each.name for each in rows], [each.seconds * 1e3 for each in rows], color=colours
-        )
-        axes.bar_label(bars, [f"{_milliseconds(each.seconds)} ms" for each in rows], padding=3)
-        axes.set_title(name.replace(": ", "\n", 1), loc="left", fontsize="medium")
-        axes.set(xticks=[], xmargin=0.15)
-        axes.invert_yaxis()
-        axes.spines[["top", "right", "bottom"]].set_visible(False)
+    panels = figure.subplots(
+        len(heights), 2 if shows_memory else 1, sharey="row", squeeze=False, height_ratios=heights
+    )
+    for (times, *memory), (name, rows) in zip(panels, comparisons.items(), strict=True):
+        names, seconds = [each.name for each in rows], [each.seconds for each in rows]
+        _bars(times, names, seconds, [f"{_milliseconds(each)} ms" for each in seconds])
+        times.set_title(name.replace(": ", "\n", 1), loc="left", fontsize="medium")
+        times.invert_yaxis()
+        for axes in memory:
+            peaks = [each.peak_bytes / 2**20 for each in rows]
+            _bars(axes, names, peaks, [f"{each:.0f} MiB" for each in peaks])
+            axes.set_title("peak memory", loc="left", fontsize="medium")
     figure.supxlabel(_caption(report), fontsize="x-small", wrap=True)
     figure.savefig(path)
+
+
+def _bars(axes: "Axes", names: list[str], values: list[float], labels: list[str]) -> None:
+    colours = ["tab:blue"] + ["darkgray"] * (len(names) - 1)
+    axes.bar_label(axes.barh(names, values, color=colours), labels, padding=3)
+    axes.set(xticks=[], xmargin=0.25)
+    axes.spines[["top", "right", "bottom"]].set_visible(False)

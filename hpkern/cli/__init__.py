@@ -11,6 +11,7 @@ from hpkern.cli import (
     bench_pool,
     bench_spatial,
     bench_stain,
+    bench_unet,
     check,
     demo,
     explain,
@@ -52,6 +53,7 @@ app.command()(check.check)
 app.command()(segment.segment)
 app.command()(register.register)
 app.command()(explain.explain)
+bench.app.command()(bench_unet.unet)
 bench.app.command()(bench_pool.pool)
 bench.app.command()(bench_cam.cam)
 bench.app.command()(bench_stain.stain)

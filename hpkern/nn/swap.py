@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from hpkern.nn import places
+from hpkern.nn.acceleration.layers import original_class
 from hpkern.nn.functional_pools import calls_max_pool
 from hpkern.nn.pooling import BPCAPool2d, BPCAPool3d, BPCAUnpool2d, BPCAUnpool3d
 from hpkern.nn.strided import keeps_output_size, pool_before, rounds_up
@@ -185,7 +186,7 @@ def _reason_to_skip(layer: Any, layers: Places, named: bool) -> str | None:
     """`named` says that the user asked for this very layer."""
     kind = type(layer).__name__
     if not isinstance(layer, _CONVOLUTIONS):
-        standard = any(type(layer).forward is each.forward for each in _POOLS + _UNPOOLS)
+        standard = any(original_class(layer).forward is each.forward for each in _POOLS + _UNPOOLS)
         return None if standard else f"{kind} has a forward method of its own"
     if not named and _embeds_patches(layer, layers):
         return "it embeds patches of the raw input"

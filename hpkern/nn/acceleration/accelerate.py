@@ -1,0 +1,55 @@
+"""The public function."""
+
+from torch import nn
+from torch.nn.modules.lazy import LazyModuleMixin
+from torch.nn.utils import parametrize
+
+from hpkern.nn import places
+from hpkern.nn.acceleration import layers
+
+
+def accelerate(model: nn.Module) -> list[str]:
+    """Make a network faster and lighter, in place, and return the names of the layers it changed.
+
+    The model computes what it did, to rounding, and keeps its parameters, `state_dict`, hooks and
+    memory layout. Each changed layer becomes an instance of a subclass of its own class.
+
+    - On a CPU, convolutions and transposed convolutions use Winograd's method where it is faster.
+    - Instance and group norms run in one kernel with a ReLU, LeakyReLU or PReLU that follows.
+    - Convolutions make such a block's output again in the backward pass instead of saving it, and
+      max pooling saves only its indices.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"expected a torch.nn.Module, got {type(model).__name__}")
+    found = places.find(model)
+    has_norms = any(isinstance(layer, layers.NORMS) for layer in found)
+    changed = []
+    for layer, where in found.items():
+        if _can_change(layer) and _can_gain(layer, has_norms):
+            original: type = type(layer)
+            if (faster := layers.accelerated_class(original)) is None:
+                continue
+            layer.__class__ = faster
+            if isinstance(layer, layers.CONVOLUTIONS):
+                vars(layer)["follows_weight_layout"] = has_norms
+            changed.append(where[0].name)
+    return changed
+
+
+def _can_change(layer: nn.Module) -> bool:
+    """Lazy and parametrised layers change their own class later, and would lose or trip on ours."""
+    if isinstance(layer, layers.Accelerated | LazyModuleMixin) or "forward" in vars(layer):
+        return False
+    return not parametrize.is_parametrized(layer)
+
+
+def _can_gain(layer: nn.Module, model_has_norms: bool) -> bool:
+    """Asking on every call takes microseconds, which add up in a network of small layers."""
+    if isinstance(layer, nn.Sequential):
+        return any(isinstance(each, layers.NORMS) for each in layer)
+    if isinstance(layer, layers.ACTIVATIONS):
+        return model_has_norms
+    if isinstance(layer, layers.CONVOLUTIONS) and not model_has_norms:
+        is_pointwise_2d = layer.kernel_size == (1, 1)
+        return layer.groups == 1 and max(layer.dilation) == 1 and not is_pointwise_2d
+    return True

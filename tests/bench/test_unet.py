@@ -1,0 +1,56 @@
+"""`hpkern bench unet`."""
+
+import json
+
+import pytest
+
+from hpkern.bench import networks, unet
+from hpkern.cli.bench_unet import unet as command
+from tests.commands import invoke
+
+OWN = "tests.nn.acceleration.networks:UNet"
+
+
+def test_a_users_own_network(tmp_path):
+    figures, plot = tmp_path / "figures.json", tmp_path / "plot.png"
+    result = invoke(
+        f"bench unet {OWN} --shape 2x1x8x8x8 --seconds 0.001 --json", figures, "--plot", plot
+    )
+    assert result.exit_code == 0, result.output
+    training, inference = json.loads(figures.read_text())["comparisons"].values()
+    saved = {row["name"]: row["saved_bytes"] for row in training}
+    assert list(saved) == [
+        "accelerated",
+        "stock",
+        "stock, channels-last",
+        "BPCA",
+        "BPCA, accelerated",
+    ]
+    assert saved["accelerated"] < 0.6 * saved["stock"]
+    assert all(row["saved_bytes"] == 0 for row in inference) and plot.exists()
+
+
+def test_nothing_is_timed_if_the_outputs_differ(monkeypatch):
+    monkeypatch.setattr(unet, "accelerate", lambda model: model.head.bias.data.add_(1))
+    result = invoke(f"bench unet {OWN} --shape 2x1x8x8x8")
+    assert result.exit_code == 1 and "wrong result" in result.output
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("unet3000", "one of BasicUNet"),
+        (OWN, "--shape"),
+        ("no.such:thing --shape 1x1x8x8", "cannot find no.such:thing"),
+        ("builtins:dict --shape 1x1x8x8", "must return a torch.nn.Module"),
+        (f"{OWN} --shape 1x1x8x8x8 --dtype int8", "float32"),
+    ],
+)
+def test_bad_arguments(arguments, message):
+    result = invoke(f"bench unet {arguments}")
+    assert result.exit_code == 1 and message in result.output
+
+
+def test_the_help_names_every_network():
+    text = command.__annotations__["network"].__metadata__[0].help
+    assert all(network.name in text for network in networks.NETWORKS.values())

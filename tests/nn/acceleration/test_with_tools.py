@@ -1,0 +1,125 @@
+"""`accelerate` beside PyTorch's tools, and beside the rest of hpkern."""
+
+import copy
+
+import onnx
+import onnxruntime
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import hpkern
+from hpkern.bench.meters import saved_bytes
+from tests.nn.acceleration.networks import (
+    UNet,
+    assert_alike,
+    assert_same_step,
+    output_and_gradients,
+    volume,
+    with_accelerated_copy,
+)
+
+
+@pytest.mark.parametrize("activation", [nn.LeakyReLU, nn.PReLU])
+def test_autocast_is_as_near_to_float32_as_pytorchs(activation):
+    (stock, fast), x = with_accelerated_copy(UNet(activation)), volume()
+    exact = output_and_gradients(stock, x)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert saved_bytes(lambda: fast(x)) < 0.6 * saved_bytes(lambda: stock(x))
+        results = [output_and_gradients(model, x) for model in (fast, stock)]
+    for ours, theirs, expected in zip(*results, exact, strict=True):
+        assert ours.dtype == theirs.dtype
+        assert (ours - expected).norm() < 1.5 * (theirs - expected).norm()
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("names", [["second"], ["second.act", "up"], ["last.conv", "second.norm"]])
+def test_checkpointing(reentrant, names):
+    (stock, fast), x = with_accelerated_copy(UNet(nn.ReLU)), volume()
+    for layer in map(fast.get_submodule, names):
+        layer.forward = lambda x, run=layer.forward: checkpoint(run, x, use_reentrant=reentrant)
+    assert_same_step((stock, fast), lambda model: output_and_gradients(model, x))
+
+
+@pytest.mark.parametrize(
+    "compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.native)]
+)
+def test_torch_compile(compiler):
+    (stock, fast), x = with_accelerated_copy(UNet()), volume()
+    compiled = torch.compile(fast, backend=compiler, fullgraph=True)
+    assert_same_step((stock, compiled), lambda model: output_and_gradients(model, x))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_exports_are_standard_operators(tmp_path):
+    (stock, fast), x = with_accelerated_copy(UNet().eval()), volume()
+    for strict in False, True:
+        program = torch.export.export(fast, (x,), strict=strict)
+        assert "hpkern" not in program.graph_module.code
+        assert torch.equal(program.module()(x), stock(x))
+    assert_alike([torch.fx.symbolic_trace(fast.first)(x)], [stock.first(x)])
+    path = tmp_path / "model.onnx"
+    torch.onnx.export(fast, (x,), path, input_names=["x"], dynamo=False)
+    assert {node.domain for node in onnx.load(path).graph.node} == {""}
+    (y,) = onnxruntime.InferenceSession(path).run(None, {"x": x.numpy()})
+    assert_alike([torch.from_numpy(y)], [stock(x)])
+
+
+def test_per_sample_gradients_by_torch_func():
+    def step(model):
+        def loss(parameters, sample):
+            return torch.func.functional_call(model, parameters, sample[None]).sin().sum()
+
+        return torch.vmap(torch.func.grad(loss), (None, 0))(
+            dict(model.named_parameters()), x
+        ).values()
+
+    x = volume()
+    assert_same_step(with_accelerated_copy(UNet(nn.ReLU)), step)
+
+
+def test_distributed_data_parallel(tmp_path):
+    (stock, fast), x = with_accelerated_copy(UNet()), volume()
+    dist.init_process_group("gloo", init_method=f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        models = stock, nn.parallel.DistributedDataParallel(fast)
+        for _ in range(2):
+            assert_same_step(models, lambda model: output_and_gradients(model, x))
+    finally:
+        dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("swap_first", [True, False])
+def test_before_or_after_swap_pooling(swap_first):
+    stock, x = UNet(), volume()
+    fast = copy.deepcopy(stock)
+    hpkern.swap_pooling(stock)
+    for change in [hpkern.swap_pooling, hpkern.accelerate][:: 1 if swap_first else -1]:
+        change(fast)
+    assert isinstance(fast.pool, hpkern.BPCAPool3d)
+    assert_same_step((stock, fast), lambda model: output_and_gradients(model, x), 1e-4)
+
+
+@pytest.mark.parametrize("layer", [None, "1", "2", "3"])
+def test_explainer(layer):
+    features = nn.Conv2d(3, 4, 3), nn.GroupNorm(2, 4), nn.ReLU(), nn.Conv2d(4, 6, 3), nn.ReLU()
+    model = nn.Sequential(*features, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(6, 2)).eval()
+    x = torch.randn(2, 3, 24, 24)
+    assert_same_step(
+        with_accelerated_copy(model), lambda model: [hpkern.Explainer(model, layer)(x).maps], 1e-4
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_on_a_gpu(dtype):
+    models, x = with_accelerated_copy(UNet().cuda()), volume().cuda()
+    with hpkern.use_backend("auto"), torch.autocast("cuda", dtype, enabled=dtype != torch.float32):
+        assert_same_step(
+            models,
+            lambda model: output_and_gradients(model, x),
+            0.1 if dtype.itemsize == 2 else 1e-2,
+        )
+        assert saved_bytes(lambda: models[1](x)) < 0.6 * saved_bytes(lambda: models[0](x))
