@@ -13,6 +13,7 @@ EXTRAS = {
     "recipes": (
         *("jinja2", "lightning", "monai", "nibabel", "nilearn", "pandas", "pydantic", "scipy"),
         *("skimage", "sklearn", "timm", "torchvision", "yaml", "zlib_ng", "pydantic_core"),
+        "SimpleITK",
     ),
 }
 """The modules that each extra of pyproject.toml installs. A test keeps the two in step."""
@@ -34,6 +35,7 @@ class ReportingGroup(TyperGroup):
     def invoke(self, ctx: Any) -> object:
         # timm and MONAI still use torch.jit, which is nothing that a user can act on.
         warnings.filterwarnings("ignore", r".*torch\.jit", FutureWarning)
+        warnings.formatwarning = _format_warning
         try:
             return super().invoke(ctx)
         except (typer.Exit, typer.Abort, BrokenPipeError):  # Typer handles these itself
@@ -64,6 +66,11 @@ def describe(error: Exception) -> str:
     if isinstance(error, OSError) and error.filename and error.strerror:
         return f"{error.filename}: {error.strerror}"
     return str(error) or type(error).__name__
+
+
+def _format_warning(message: Warning | str, *_: object, **__: object) -> str:
+    """Without the line of our source that raised it."""
+    return f"Warning: {message}\n"
 
 
 def _describe_missing(error: ModuleNotFoundError) -> str:

@@ -10,15 +10,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from hpkern.data.volumes import read_labels, read_volume, write_volume
+from hpkern.data.volumes import read_channels, read_labels, read_volume, write_volume
 from hpkern.data.volumes.formats import pickles
 from tests.data.volume_samples import affine, grids, noise, save
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*records no orientation")
 
 VALUES = np.arange(120).reshape(4, 5, 6).astype(np.float32)
 
 
 @given(
-    grid=grids(), name=st.sampled_from(["a.nii", "a.nii.gz", "A.NII.GZ", "a.nii.GZ", "é 1.2.mgz"])
+    grid=grids(),
+    name=st.sampled_from(["a.nii", "A.NII.GZ", "a.nii.GZ", "é 1.2.mgz", "a.mgh", "a.npz", "a.mha"]),
 )
 def test_what_is_written_reads_back(tmp_path, grid, name):
     image = noise(grid)
@@ -154,7 +157,7 @@ def test_other_files_are_refused_with_the_cause(tmp_path):
         "text.mgh": "header",
         "text.npz": "damaged",
         "absent.nii": "no such file",
-        "": "folder",
+        "": "no DICOM image",
     }
     for name, cause in causes.items():
         with pytest.raises(ValueError, match=f"{name}: .*{cause}"):
@@ -205,7 +208,6 @@ def test_archives_give_images_labels_and_an_affine(tmp_path):
 
 def test_real_awkward_files(real_data):
     refused = {
-        "CT_small.dcm": "DICOM",
         **dict.fromkeys(["made_analyze75.hdr", "made_analyze75.img"], "no orientation"),
         **dict.fromkeys(["example4d.nii.gz", "example_nifti2.nii.gz"], "4D"),
         **dict.fromkeys(["functional.nii", "test.mgz"], "4D"),
@@ -214,14 +216,49 @@ def test_real_awkward_files(real_data):
         if path.name in refused:
             with pytest.raises(ValueError, match=f"{path.name}: .*{refused[path.name]}"):
                 read_volume(path)
+        elif path.suffix == ".dcm":
+            expected = nib.load(path.with_name("made_ct_hu_offset.nii")).get_fdata()
+            assert np.array_equal(read_volume(path).values, expected)
         else:
             image, expected = read_volume(path), nib.load(path)
             assert np.allclose(image.values, np.nan_to_num(expected.get_fdata(dtype="f4")))
             assert np.array_equal(image.affine, expected.affine)
 
 
-def test_voxelmorphs_arrays_lie_like_oasis(real_data):
-    array = read_volume(real_data / "voxelmorph_npz/test_scan.npz")
-    scan = read_volume(real_data / "oasis/OASIS_OAS1_0001_MR1/aligned_norm.nii.gz")
-    assert array.grid.matches(scan.grid)
-    assert np.corrcoef(array.values.flatten()[::7], scan.values.flatten()[::7])[0, 1] > 0.85
+def test_channels_come_from_a_fourth_axis_and_from_several_files(tmp_path):
+    pair = save(tmp_path / "pair.nii", np.stack([VALUES, -VALUES], -1))
+    flipped = save(
+        tmp_path / "flipped.nii", 2 * VALUES[::-1], affine((0, 0, 0), (-1, 1, 1), (3, 0, 0))
+    )
+    assert np.array_equal(read_channels([pair, flipped]).values, [VALUES, -VALUES, 2 * VALUES])
+    with pytest.raises(ValueError, match=r"far\.nii and .*pair\.nii are on different grids"):
+        read_channels([pair, save(tmp_path / "far.nii", VALUES, affine(origin=(0, 0, 1)))])
+    with pytest.raises(ValueError, match="got 65; is it a time series"):
+        read_channels([save(tmp_path / "bold.nii", np.ones((2, 2, 2, 65), np.uint8))])
+    np.save(tmp_path / "bare.npy", np.stack([VALUES] * 2))
+    with pytest.raises(ValueError, match="which axis holds the channels"):
+        read_channels([tmp_path / "bare.npy"])
+
+
+def test_a_file_without_an_orientation_says_so_and_passes_none_on(tmp_path):
+    nib.Nifti1Image(VALUES, None).to_filename(tmp_path / "a.nii")
+    np.save(tmp_path / "a.npy", VALUES)
+    mgh = bytearray(nib.MGHImage(VALUES, np.eye(4)).to_bytes())
+    mgh[28:30] = bytes(2)
+    (tmp_path / "a.mgh").write_bytes(mgh)
+    for name in "a.nii", "a.npy", "a.mgh":
+        with pytest.warns(UserWarning, match=f"{name} records no orientation"):
+            image = read_volume(tmp_path / name)
+        for result in "b.nii", "b.npz", "b.npy":
+            write_volume(tmp_path / result, image.with_values(image.values.byte()))
+            assert not read_labels(tmp_path / result).grid.is_oriented
+            labels = read_labels(tmp_path / result, image=(name, image.grid))
+            assert np.array_equal(labels.values, VALUES)
+
+
+def test_only_the_thesis_pickles_are_oriented_by_their_shape(tmp_path):
+    values = np.zeros((160, 192, 224), np.uint8)
+    (tmp_path / "a.pkl").write_bytes(pickle.dumps((values,)))
+    np.savez(tmp_path / "a.npz", vol=values)
+    assert nib.aff2axcodes(read_labels(tmp_path / "a.pkl").affine) == tuple("LIA")
+    assert not read_labels(tmp_path / "a.npz").grid.is_oriented

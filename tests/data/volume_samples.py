@@ -6,6 +6,7 @@ import SimpleITK as sitk
 import torch
 import torch.nn.functional as F
 from hypothesis import strategies as st
+from pydicom import Dataset, uid
 from scipy.spatial.transform import Rotation
 
 from hpkern.data.volumes import Grid, Volume
@@ -64,6 +65,33 @@ def save(path, values=None, placement=None):
     image = nib.Nifti1Image(np.asarray(values), np.eye(4) if placement is None else placement)
     image.to_file_map(image.make_file_map({"image": str(path)}))
     return path
+
+
+def save_dicom(path, tags, kind=uid.CTImageStorage):
+    tags.SOPClassUID, tags.SOPInstanceUID = kind, uid.generate_uid()
+    tags.PatientComments = "Long enough to look like a real header. " * 9
+    tags.ensure_file_meta()
+    tags.file_meta.TransferSyntaxUID = uid.ExplicitVRLittleEndian
+    tags.save_as(path, enforce_file_format=True)
+
+
+def save_series(folder, volume, name="IM"):
+    """Whole numbers as CT slices, each with a scale of its own, named in no useful order."""
+    folder.mkdir(parents=True, exist_ok=True)
+    lps, series, files = np.diag([-1, -1, 1, 1]) @ volume.affine, uid.generate_uid(), []
+    steps = np.linalg.norm(lps[:3, :2], axis=0)
+    for index, plane in enumerate(volume.values.numpy().T):
+        tags = Dataset()
+        tags.Modality, tags.SeriesInstanceUID = "CT", series
+        tags.ImageOrientationPatient = (lps[:3, :2] / steps).T.ravel().round(6).tolist()
+        tags.ImagePositionPatient = (lps @ [0, 0, index, 1])[:3].round(4).tolist()
+        tags.PixelSpacing = steps[::-1].round(6).tolist()
+        tags.RescaleSlope, tags.RescaleIntercept = (1, 0.5)[index % 2], -4000
+        stored = ((plane + 4000) / tags.RescaleSlope).astype("<u2", order="C")
+        tags.set_pixel_data(stored, "MONOCHROME2", 16)
+        files.append(folder / f"{name}.{7 * index % 101}")
+        save_dicom(files[-1], tags)
+    return files
 
 
 def itk_resample(moving, reference, field=None, labels=False):

@@ -4,7 +4,7 @@ A new file format is an entry of `formats.FORMATS`, and a new way to arrange a d
 of `layouts.LAYOUTS`.
 """
 
-from hpkern.data.volumes.files import read_labels, read_volume, write_volume
+from hpkern.data.volumes.files import read_channels, read_labels, read_volume, write_volume
 from hpkern.data.volumes.grid import Grid
 from hpkern.data.volumes.layouts import find_volumes
 from hpkern.data.volumes.resampling import resample
@@ -19,6 +19,7 @@ __all__ = [
     "find_volumes",
     "label_ids_in",
     "normalize",
+    "read_channels",
     "read_labels",
     "read_volume",
     "resample",

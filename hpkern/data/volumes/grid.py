@@ -22,6 +22,11 @@ class Grid:
     """The header of the NIfTI file that this grid came from, so that results are placed alike."""
 
     @property
+    def is_oriented(self) -> bool:
+        """False for the grid of a file that does not say which way its axes point."""
+        return is_oriented(self.header)
+
+    @property
     def spacing(self) -> tuple[float, ...]:
         return tuple(affines.voxel_sizes(self.affine).tolist())
 
@@ -63,9 +68,15 @@ class Grid:
 
     def __str__(self) -> str:
         spacing = "×".join(f"{each:.4g}" for each in self.spacing)
+        if not self.is_oriented:
+            return f"{format_shape(self.shape)} voxels of {spacing} mm, with no orientation"
         axes = "".join(orientations.aff2axcodes(self.affine))
         origin = ", ".join(f"{each:.6g}" for each in self.affine[:3, 3])
         return f"{format_shape(self.shape)} voxels of {spacing} mm, {axes}, from ({origin})"
+
+
+def is_oriented(header: Nifti1Header | None) -> bool:
+    return header is None or bool(header["qform_code"] > 0 or header["sform_code"] > 0)
 
 
 def format_shape(shape: Sequence[int]) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from hpkern.data.volumes.formats import arrays, nifti, pickles
+from hpkern.data.volumes.formats import arrays, dicom, itk, nifti, pickles
 from hpkern.data.volumes.formats.stored import Kind, Stored
 
 
@@ -14,38 +14,46 @@ class Format(NamedTuple):
     write: Callable[[Path, Stored], None] | None = None
 
 
+_DICOM = Format(dicom.read)
 FORMATS = {
     ".nii.gz": Format(nifti.read, nifti.write_nifti),
     ".nii": Format(nifti.read, nifti.write_nifti),
-    ".mgz": Format(nifti.read, nifti.write_mgh),
     ".nii.bz2": Format(nifti.read),
-    ".mgh": Format(nifti.read),
     ".hdr": Format(nifti.read),
     ".img": Format(nifti.read),
-    ".npz": Format(arrays.read_npz),
-    ".npy": Format(arrays.read_npy),
+    ".mgz": Format(nifti.read, nifti.write_mgh),
+    ".mgh": Format(nifti.read, nifti.write_mgh),
+    ".nrrd": Format(itk.read_nrrd, itk.write),
+    ".nhdr": Format(itk.read_nrrd, itk.write),
+    ".mha": Format(itk.read_metaimage, itk.write),
+    ".mhd": Format(itk.read_metaimage, itk.write),
+    ".npz": Format(arrays.read_npz, arrays.write_npz),
+    ".npy": Format(arrays.read_npy, arrays.write_npy),
     ".pkl": Format(pickles.read),
+    **dict.fromkeys(dicom.SUFFIXES, _DICOM),
 }
-UNREAD_FORMATS = {".dcm": "DICOM", ".nrrd": "NRRD", ".mha": "MetaImage", ".mhd": "MetaImage"}
-"""These are recognised, so that they are refused by name."""
-
 WRITTEN_SUFFIXES = tuple(suffix for suffix, each in FORMATS.items() if each.write)
 
 
 def format_of(path: Path) -> Format:
-    suffix = suffix_of(path)
-    if suffix in UNREAD_FORMATS:
-        raise ValueError(f"{UNREAD_FORMATS[suffix]} is not read; convert the volume to NIfTI")
-    if suffix not in FORMATS:
-        raise ValueError(f"expected a name that ends in one of {', '.join(FORMATS)}")
-    return FORMATS[suffix]
+    if path.is_dir():
+        return _DICOM
+    if suffix := suffix_of(path):
+        return FORMATS[suffix]
+    if dicom.is_dicom(path):
+        return _DICOM
+    raise ValueError(f"expected a name that ends in one of {', '.join(FORMATS)}")
 
 
 def suffix_of(path: Path) -> str:
-    """The suffix in lower case, with both parts of .nii.gz."""
-    name = path.name.lower()
-    return next((suffix for suffix in FORMATS if name.endswith(suffix)), path.suffix.lower())
+    """The format's suffix in lower case, with both parts of .nii.gz. Other names have none."""
+    return next((suffix for suffix in FORMATS if path.name.lower().endswith(suffix)), "")
 
 
 def stem_of(path: Path) -> str:
     return path.name[: len(path.name) - len(suffix_of(path))]
+
+
+def result_suffix(source: Path) -> str:
+    """The suffix for a result on this file's grid: its own if that is written, or else NIfTI's."""
+    return suffix if (suffix := suffix_of(source)) in WRITTEN_SUFFIXES else ".nii.gz"

@@ -3,27 +3,25 @@
 import math
 import zipfile
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 
 from hpkern.data.volumes.formats.stored import (
     Kind,
     Stored,
+    channels_first,
     check_numbers,
     check_size,
     checked_affine,
-    volume_shape,
+    without_orientation,
 )
+from hpkern.data.volumes.grid import format_shape, is_oriented
 
 KEYS = {
     "image": ("vol", "image", "img", "data", "arr_0"),
     "labels": ("seg", "label", "labels", "mask"),
 }
-
-# The thesis's and VoxelMorph's arrays are all this crop of FreeSurfer's LIA grid.
-_FREESURFER_SHAPE = (160, 192, 224)
-_FREESURFER_AFFINE = ((-1, 0, 0, 80), (0, 0, 1, -112), (0, -1, 0, 96), (0, 0, 0, 1))
 
 
 def read_npy(path: Path, kind: Kind, item: int | None) -> Stored:
@@ -40,14 +38,32 @@ def read_npz(path: Path, kind: Kind, item: int | None) -> Stored:
     return place_array(_read_archived(path, (known or present)[0]), affine)
 
 
+def write_npy(path: Path, stored: Stored) -> None:
+    with path.open("wb") as file:
+        np.save(file, stored.values)
+
+
+def write_npz(path: Path, stored: Stored) -> None:
+    key = KEYS["image" if stored.values.dtype.kind == "f" else "labels"][0]
+    arrays: dict[str, Any] = {key: stored.values}
+    if is_oriented(stored.header):
+        arrays["affine"] = stored.affine
+    with path.open("wb") as file:
+        np.savez_compressed(file, **arrays)
+
+
 def place_array(values: np.ndarray, affine: np.ndarray | None = None) -> Stored:
-    """A bare array as a volume. Without an affine it gets voxels of 1 mm."""
+    """A bare array as a volume. Without an affine it has voxels of 1 mm, and no orientation."""
     while values.ndim > 3 and values.shape[0] == 1:  # channels come first in saved tensors
         values = values[0]
-    values = values.reshape(volume_shape(values.shape, values.dtype))
+    if math.prod(values.shape[3:]) > 1:
+        raise ValueError(
+            f"a bare array of {format_shape(values.shape)} does not say which axis holds the "
+            "channels; save it as a 4D NIfTI file, or each channel by itself"
+        )
     if affine is None:
-        affine = np.array(_FREESURFER_AFFINE) if values.shape == _FREESURFER_SHAPE else np.eye(4)
-    return Stored(values, checked_affine(affine))
+        return without_orientation(Stored(channels_first(values), np.eye(4)))
+    return Stored(channels_first(values), checked_affine(affine))
 
 
 def archive_keys(path: Path) -> list[str]:

@@ -14,7 +14,14 @@ from nibabel.spatialimages import HeaderDataError
 from nibabel.wrapstruct import WrapStructError
 from zlib_ng import gzip_ng, zlib_ng
 
-from hpkern.data.volumes.formats.stored import Kind, Stored, checked_affine, volume_shape
+from hpkern.data.volumes.formats.stored import (
+    Kind,
+    Stored,
+    channels_first,
+    check_size,
+    checked_affine,
+    without_orientation,
+)
 
 DAMAGE_ERRORS: tuple[Any, ...] = (WrapStructError, zlib_ng.error, gzip.BadGzipFile)
 HEADER_ERRORS = (HeaderDataError, MGHError)
@@ -43,10 +50,13 @@ def read(path: Path, kind: Kind, item: int | None) -> Stored:
             "convert it to NIfTI with the right affine"
         )
     proxy = image.dataobj
-    shape = volume_shape(tuple(map(int, proxy.shape)), proxy.dtype)
+    check_size(tuple(map(int, proxy.shape)))
     unit = 1 if header is None else millimetres_in(header)
     affine = checked_affine(np.diag([unit, unit, unit, 1]) @ image.affine)
-    return Stored(_read_voxels(proxy).reshape(shape), affine, header)
+    stored = Stored(channels_first(_read_voxels(proxy)), affine, header)
+    if isinstance(image, nib.MGHImage) and not _has_ras(path):
+        return without_orientation(stored)
+    return stored
 
 
 def write_nifti(path: Path, stored: Stored) -> None:
@@ -100,6 +110,12 @@ def _read_voxels(proxy: Any) -> np.ndarray:
         except OSError as error:  # nibabel's message goes on to print the file object
             raise EOFError(str(error).partition(" from ")[0]) from error
     return values
+
+
+def _has_ras(mgh: Path) -> bool:
+    """MGH's goodRASFlag, which nibabel sets once it has made up an orientation."""
+    with ImageOpener(mgh) as file:
+        return any(file.read(30)[28:])
 
 
 def _is_gzipped(path: Path) -> bool:

@@ -11,6 +11,10 @@ from hpkern.data.volumes.formats.stored import Kind, Stored, check_numbers
 
 MAX_PICKLE_BYTES = 2**32
 
+# The thesis's pickles all hold this crop of FreeSurfer's LIA grid.
+_THESIS_SHAPE = (160, 192, 224)
+_THESIS_AFFINE = np.array([[-1, 0, 0, 80], [0, 0, 1, -112], [0, -1, 0, 96], [0, 0, 0, 1]])
+
 
 def read(path: Path, kind: Kind, item: int | None) -> Stored:
     """Without `item`, the file holds (image) or (image, labels)."""
@@ -21,7 +25,8 @@ def read(path: Path, kind: Kind, item: int | None) -> Stored:
         item = len(arrays) - 1 if kind == "labels" else 0
     if item >= len(arrays):
         raise ValueError(f"expected at least {item + 1} arrays, got {len(arrays)}")
-    return place_array(arrays[item])
+    is_thesis = arrays[item].squeeze().shape == _THESIS_SHAPE
+    return place_array(arrays[item], _THESIS_AFFINE if is_thesis else None)
 
 
 def read_pickle(path: Path) -> list[np.ndarray]:

@@ -4,7 +4,7 @@ import math
 from typing import Literal, NamedTuple
 
 import numpy as np
-from nibabel import Nifti1Header
+from nibabel import Nifti1Header, affines
 
 from hpkern.data.volumes.grid import MAX_VOXELS, format_shape
 
@@ -14,7 +14,7 @@ Kind = Literal["image", "labels"]
 
 class Stored(NamedTuple):
     values: np.ndarray
-    """(D, H, W), in the file's own type."""
+    """(D, H, W), or (C, D, H, W) for several channels, in the file's own type."""
     affine: np.ndarray
     """From indices to RAS millimetres."""
     header: Nifti1Header | None = None
@@ -30,18 +30,22 @@ def check_numbers(dtype: np.dtype) -> None:
         raise ValueError(f"expected one real number a voxel, got {dtype}")
 
 
-def volume_shape(shape: tuple[int, ...], dtype: np.dtype) -> tuple[int, ...]:
-    """The three sizes of a stored array. Call it with a file's header, before reading voxels."""
-    check_numbers(dtype)
-    if len(shape) < 2 or min(shape) < 1:
-        raise ValueError(f"expected a 3D volume, got the shape {shape}")
-    if (count := int(np.prod(shape[3:]))) > 1:
-        raise ValueError(
-            f"expected one 3D volume, got {count} in the {len(shape)}D shape "
-            f"{format_shape(shape)}; save the one you want by itself"
-        )
-    check_size(shape)
-    return (*shape, 1)[:3]
+def channels_first(values: np.ndarray) -> np.ndarray:
+    """The values of `Stored`, from an array whose axes after the third are channels."""
+    check_numbers(values.dtype)
+    if values.ndim < 2 or not values.size:
+        raise ValueError(f"expected a 3D volume, got the shape {values.shape}")
+    grid_shape = (*values.shape, 1)[:3]
+    if values.size == math.prod(grid_shape):
+        return values.reshape(grid_shape)
+    return np.moveaxis(values.reshape(*grid_shape, -1), -1, 0)
+
+
+def without_orientation(stored: Stored) -> Stored:
+    """Mark the affine as a stand-in, with the header by which NIfTI says so."""
+    header = Nifti1Header()  # its qform_code and sform_code are 0
+    header["pixdim"][1:4] = affines.voxel_sizes(stored.affine)
+    return stored._replace(header=header)
 
 
 def checked_affine(affine: np.ndarray) -> np.ndarray:

@@ -9,7 +9,7 @@ from pathlib import Path
 from hpkern.data.folders import files_below
 from hpkern.data.volumes.case import Case, VolumeSet
 from hpkern.data.volumes.files import errors_naming
-from hpkern.data.volumes.formats import FORMATS, UNREAD_FORMATS, arrays, pickles, stem_of, suffix_of
+from hpkern.data.volumes.formats import arrays, pickles, stem_of, suffix_of
 from hpkern.data.volumes.layouts.names import case_names, part_named, subject_in
 
 _LABEL_WORD = re.compile(
@@ -74,7 +74,7 @@ def _volume_files(root: Path) -> Iterator[Path]:
         # An .img file is read through its .hdr, and labels.npz is VoxelMorph's list of ids.
         if suffix == ".img" or path.name == "labels.npz":
             continue
-        is_volume = suffix in FORMATS or suffix in UNREAD_FORMATS
+        is_volume = bool(suffix)
         if is_volume and seen_folders.setdefault(path.parent.resolve(), path.parent) == path.parent:
             yield path
 
