@@ -110,7 +110,7 @@ H_AND_E = Staining(
     tint=_ramp(0.5, -1, 0.5, 5, 13),
     hues=(
         _ramp(-0.14, -0.76, 1, -7, 0),  # redder than eosin: blood, pigment, DAB, red ink
-        _ramp(1, -0.55, -0.45, -50, -42),  # bluer than haematoxylin: blue ink
+        _ramp(1, -0.6, -0.25, -22, -14),  # bluer than haematoxylin: blue ink
     ),
     # Eosin. Mixtures of haematoxylin and DAB form a curved surface, which this plane touches.
     signature=_at_least(0.8, -1, 0.37, 55),

@@ -93,10 +93,13 @@ def test_a_network_is_not_trained_on_artefacts():
 
 
 @pytest.mark.parametrize("kind", MATCHING)
-def test_tissue_under_thin_ink_is_not_measured(kind):
+@pytest.mark.parametrize(
+    "transmitted", [(0.12, 0.5, 0.3), (0.12, 0.24, 0.67)], ids=["green", "blue"]
+)
+def test_tissue_under_ink_is_not_measured(kind, transmitted):
     image, normalizer = tissue((1, 96, 96))[0], fitted(kind)
     inked = image.clone()
-    inked[..., :20] = image[..., :20] * torch.tensor([0.12, 0.5, 0.3]).view(3, 1, 1)
+    inked[..., :20] = image[..., :20] * torch.tensor(transmitted).view(3, 1, 1)
     expected = normalizer(with_edge(image, (243, 243, 243), 20))
     assert mean_distance(normalizer(inked)[..., 20:], expected[..., 20:]) < 1.5
 
