@@ -26,8 +26,9 @@ bool read_labels(const L* source, int64_t count, int64_t classes,
                  std::optional<int64_t> ignore_index, R* target) {
   using Wide = std::conditional_t<sizeof(L) < 4, int32_t, L>;
   const Wide end = classes, ignored = ignore_index.value_or(0);
-  // An index that the type cannot hold matches no label.
-  const int can_ignore = ignore_index && double(ignored) == double(*ignore_index) ? -1 : 0;
+  // An index that an integer type cannot hold matches no label. A float type rounds it.
+  const bool fits = std::is_floating_point_v<L> || ignored == ignore_index;
+  const int can_ignore = ignore_index && fits ? -1 : 0;  // a mask
   constexpr int kLanes = simd::kLanes<Wide>;
   decltype(simd::Vec<Wide>{} < 0) unknown{};
 

@@ -1,5 +1,7 @@
 """Validation, for the operators and the reference alike."""
 
+import numbers
+
 import torch
 from torch import Tensor
 
@@ -21,6 +23,13 @@ def check_tensors(logits: Tensor, labels: Tensor) -> None:
             f"labels must hold each voxel's class, as {(samples, 1, *sizes)} or "
             f"{(samples, *sizes)}, got {tuple(labels.shape)}"
         )
+
+
+def as_ignore_index(value: int | None) -> int | None:
+    """A Python integer, also from NumPy's."""
+    if value is not None and not isinstance(value, numbers.Integral):
+        raise TypeError(f"ignore_index must be an integer or None, got {value!r}")
+    return None if value is None else int(value)
 
 
 def check_class_weights(weight: Tensor | None, name: str, classes: int) -> None:

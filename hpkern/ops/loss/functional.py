@@ -39,7 +39,7 @@ def dice_ce_loss(
     logits, labels = torch_compat.without_subclass(logits), torch_compat.without_subclass(labels)
     checks.check_tensors(logits, labels)
     common_device(logits, labels)
-    classes = logits.shape[1]
+    classes, ignore_index = logits.shape[1], checks.as_ignore_index(ignore_index)
     checks.check_class_weights(weight, "weight", classes)
     checks.check_class_weights(ce_weight, "ce_weight", classes)
     ce_weight = weight if ce_weight is None else ce_weight

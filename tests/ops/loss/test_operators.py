@@ -50,7 +50,7 @@ def test_opcheck(place, channels_last):
 
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_compiles_to_one_graph(dynamic):
-    loss = hpkern.DiceCELoss(False, True, weight=[1, 2, 3])
+    loss = hpkern.DiceCELoss(False, True, 255, weight=[1, 2, 3])
     compiled = torch.compile(loss, backend="aot_eager", fullgraph=True, dynamic=dynamic)
     for logits, labels in problem(2, 3, 4, 5), problem(4, 3, 7, 6, channels_last=True):
         assert_close(with_gradient(compiled, logits, labels), with_gradient(loss, logits, labels))

@@ -79,7 +79,7 @@ def moments_kernel(
     _store_sums(moments_ptr, moments, sizes, chunks, sample, channel, chunk)
 
 
-@triton.jit(do_not_specialize=["chunks"])
+@triton.jit
 def statistics_kernel(
     x_ptr, x_strides, moments_ptr, mean_ptr, rstd_ptr, eps: tl.float64, sizes, chunks
 ):
