@@ -58,6 +58,7 @@ struct Prefetcher {
 };
 
 // Voxels in a tile: a few thousand values in all, but rows long enough to stream from memory.
+// The numbers were not tuned.
 inline int64_t tile_size(int64_t classes) { return std::max<int64_t>(64 / classes, 4) * 64; }
 
 template <class R>
