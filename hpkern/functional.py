@@ -6,6 +6,7 @@ from hpkern.ops.color.functional import combine_stains, hed_jitter, hsv_jitter, 
 from hpkern.ops.conv.functional import conv2d, conv3d
 from hpkern.ops.loss.functional import dice_ce_loss
 from hpkern.ops.norm.functional import group_norm_act
+from hpkern.ops.resize.functional import resize_argmax, resize_argmax_slabs
 from hpkern.ops.spatial.functional import (
     compose_fields,
     gaussian_smooth,
@@ -34,6 +35,8 @@ __all__ = [
     "integrate_velocity",
     "local_ncc",
     "mutual_information",
+    "resize_argmax",
+    "resize_argmax_slabs",
     "separate_stains",
     "warp",
 ]

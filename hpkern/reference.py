@@ -31,6 +31,10 @@ dice_ce_loss = _in_plain_pytorch(functional.dice_ce_loss)
 """See `hpkern.functional.dice_ce_loss`."""
 group_norm_act = _in_plain_pytorch(functional.group_norm_act)
 """See `hpkern.functional.group_norm_act`."""
+resize_argmax = _in_plain_pytorch(functional.resize_argmax)
+"""See `hpkern.functional.resize_argmax`."""
+resize_argmax_slabs = _in_plain_pytorch(functional.resize_argmax_slabs)
+"""See `hpkern.functional.resize_argmax_slabs`."""
 compose_fields = _in_plain_pytorch(functional.compose_fields)
 """See `hpkern.functional.compose_fields`."""
 gaussian_smooth = _in_plain_pytorch(functional.gaussian_smooth)

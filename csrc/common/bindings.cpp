@@ -43,6 +43,8 @@ void bind(pybind11::module_& module) {
 
   bind_norm(module.def_submodule("norm"));
 
+  bind_resize(module.def_submodule("resize"));
+
   bind_spatial(module.def_submodule("spatial"));
   bind_conv(module.def_submodule("conv"));
 }

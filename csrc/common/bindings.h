@@ -17,6 +17,7 @@ void bind_cam(pybind11::module_ module);
 void bind_color(pybind11::module_ module);
 void bind_loss(pybind11::module_ module);
 void bind_norm(pybind11::module_ module);
+void bind_resize(pybind11::module_ module);
 void bind_spatial(pybind11::module_ module);
 void bind_conv(pybind11::module_ module);
 

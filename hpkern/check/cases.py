@@ -1,6 +1,6 @@
 """Every operation's cases."""
 
-from hpkern.check import augment, bpca, cam, color, conv, loss, norm, spatial
+from hpkern.check import augment, bpca, cam, color, conv, loss, norm, resize, spatial
 
 CASES = (
     *bpca.CASES,
@@ -10,5 +10,6 @@ CASES = (
     *loss.CASES,
     *conv.CASES,
     *norm.CASES,
+    *resize.CASES,
     *spatial.CASES,
 )

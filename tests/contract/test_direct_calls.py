@@ -15,6 +15,7 @@ OPERATORS = """
     augment_reorient augment_warp augment_degrade
     warp warp_nearest warp_backward compose_fields compose_fields_backward gaussian_smooth
     ncc_sums ncc_sums_backward joint_histogram joint_histogram_backward
+    resize_argmax
 """.split()  # noqa: SIM905
 
 

@@ -13,7 +13,9 @@ import torch
 import hpkern
 from hpkern import functional as HF
 from hpkern.bench.normalizers import template
+from hpkern.bench.resize import interpolate
 from hpkern.check.case import Case, error
+from hpkern.check.resize import smooth_scores
 from hpkern.ops.conv import checks as conv_checks
 from hpkern.ops.conv import functional as conv
 from hpkern.stain.unet import UNet
@@ -282,6 +284,22 @@ def convolution(poisoned):
     )
 
 
+def resizing(poisoned):
+    dims, classes = random.choice([2, 3]), random.choice([*SIZES, 118, 256])
+    shape, size = (random.randrange(3), classes, *sizes(dims, 50_000 // classes)), sizes(dims, 3000)
+    dtype = random.choice([torch.uint8, torch.int16, torch.int32, torch.int64])
+    values = smooth_scores(*shape, blob=random.choice([1, 30])).double()
+    thickness = random.choice([1, 3, shape[2]])
+
+    def chosen_scores(scores):
+        """The labels themselves may differ at ties."""
+        slabs = map(laid_out, scores.split(thickness, 2))
+        labels = torch.cat(list(HF.resize_argmax_slabs(slabs, shape[2], size, dtype)), 1)
+        return interpolate(scores.double(), size).gather(1, labels.long().unsqueeze(1))
+
+    return chosen_scores, [tensor(values, random.choice(FLOATS), poisoned)], (size, thickness), True
+
+
 def run(backend, seeds):
     """Return how many calls ran to their end."""
     finished = 0
@@ -291,7 +309,18 @@ def run(backend, seeds):
         torch.set_num_threads(random.choice([1, 3]))
         poisoned = random.random() < 0.3
         draw = random.choice(
-            [pooling, pooling, colours, maps, cpu_only, spatial, norms, losses, convolution]
+            [
+                pooling,
+                pooling,
+                colours,
+                maps,
+                cpu_only,
+                spatial,
+                norms,
+                losses,
+                convolution,
+                resizing,
+            ]
         )
         function, inputs, options, comparable = draw(poisoned)
         print(

@@ -1,0 +1,1 @@
+"""The best class of resized scores, without the resized scores."""
