@@ -28,6 +28,12 @@ def unused_files(named: Iterable[Path], used: Iterable[Path]) -> list[Path]:
     return sorted(path for path in found - used if path.resolve() not in resolved)
 
 
+def listed_path(listing: Path, text: str) -> Path:
+    """The file that an entry of a table or of a JSON file means. A name may start with ~."""
+    name = text.strip().replace("\\", "/")
+    return listing.parent / (Path(name).expanduser() if name.startswith("~/") else name)
+
+
 def first_few(items: Sequence[object], separator: str = ", ") -> str:
     """A list for a message, which ends in "and 5 more" if it is long."""
     more = f"{separator}and {len(items) - _MAX_NAMED} more" if len(items) > _MAX_NAMED else ""

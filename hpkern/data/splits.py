@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from hpkern.data.subjects import PARTS
+
 VALIDATION_SHARE = 0.2
 _LARGEST_VALIDATION_SHARE = 0.4  # coarse groups can overshoot; past this, training needs them more
 _GOOD_ENOUGH = 0.05  # mean error in the classes' shares; insisting on less makes all seeds alike
@@ -62,9 +64,65 @@ def hold_outs(
     return splits
 
 
-def untested_classes(labels: Sequence[str], groups: Sequence[str]) -> list[str]:
-    """The classes that lie wholly in groups pinned to training."""
-    return _GroupCounts(labels, groups).untested
+def around_given_parts(
+    parts: Sequence[str | None],
+    labels: Sequence[str],
+    groups: Sequence[str],
+    test_share: float,
+    repeats: int,
+    seed: int,
+    validation: bool = True,
+) -> list[Split]:
+    """As `hold_outs`, but keeping the validation or test items that `parts` names.
+
+    Without `validation`, the items that are given for it are trained on.
+    """
+    placed = np.array(placed_parts(parts, groups))
+    rest, validated, tested = (np.flatnonzero(placed == part) for part in PARTS)
+    if not validation:
+        rest, validated = np.union1d(rest, validated), validated[:0]
+    rest_labels, rest_groups = ([each[i] for i in rest.tolist()] for each in (labels, groups))
+    if lost := sorted({*labels} - {*rest_labels}):
+        raise ValueError(f"the data's own split leaves none of {lost} for training")
+    draws_validation = validation and not len(validated)
+    if len(tested):
+        table, random = _GroupCounts(rest_labels, rest_groups), np.random.default_rng(seed)
+        none = np.zeros(len(table.groups), dtype=bool)
+        drawn = [table.split(none, draws_validation, random) for _ in range(repeats)]
+    else:
+        drawn = hold_outs(rest_labels, rest_groups, test_share, repeats, seed, draws_validation)
+    return [
+        Split(
+            rest[split.train].tolist(),
+            rest[split.validation].tolist() or validated.tolist(),
+            rest[split.test].tolist() or tested.tolist(),
+        )
+        for split in drawn
+    ]
+
+
+def placed_parts(parts: Sequence[str | None], groups: Sequence[str]) -> list[str | None]:
+    """The part of each item's group: the last of `PARTS` that any of its items is given.
+
+    An item that is given an earlier part is in none, since it would leak.
+    """
+    last: dict[str, str] = {}
+    for part, group in zip(parts, groups, strict=True):
+        last[group] = max(last.get(group, "train"), part or "train", key=PARTS.index)
+    return [
+        last[group] if part in (None, last[group]) else None
+        for part, group in zip(parts, groups, strict=True)
+    ]
+
+
+def untested_classes(
+    labels: Sequence[str], groups: Sequence[str], parts: Sequence[str | None] = ()
+) -> list[str]:
+    """The classes that lie wholly in groups pinned to training, or that a given test part lacks."""
+    if "test" not in parts:
+        return _GroupCounts(labels, groups).untested
+    placed = zip(labels, placed_parts(parts, groups), strict=True)
+    return sorted({*labels} - {label for label, part in placed if part == "test"})
 
 
 class _GroupCounts:

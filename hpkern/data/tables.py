@@ -2,6 +2,7 @@
 
 import codecs
 import csv
+import functools
 import io
 import itertools
 import re
@@ -21,12 +22,35 @@ Columns = Mapping[str, Sequence[str]]
 class Row(dict[str, str]):
     """Cells by our column names. `place` names the file and line, for messages."""
 
-    def __init__(self, cells: Mapping[str, str], place: str) -> None:
-        super().__init__(cells)
-        self.place = place
+    def __init__(self, cells: list[str], positions: Mapping[str, int], place: str) -> None:
+        super().__init__({name: cells[position] for name, position in positions.items()})
+        self.cells, self.place = cells, place
+
+    def cell(self, position: int) -> str:
+        """The cell of a column that may not be empty."""
+        if not self.cells[position]:
+            raise ValueError(f"{self.place}: cell {position + 1} is empty, in {self.cells}")
+        return self.cells[position]
 
 
-def read_table(path: Path, columns: Columns, required: Collection[str]) -> list[Row]:
+class Table(list[Row]):
+    """Rows, with the file's own header and the positions of our columns in it."""
+
+    def __init__(self, header: list[str], positions: dict[str, int]) -> None:
+        self.header, self.positions = header, positions
+
+    def notes(self, subject: str, also_used: Collection[int] = ()) -> tuple[str, ...]:
+        """Tell the user which column was taken for our `subject`, and which were not used."""
+        notes, used = [], {*self.positions.values(), *also_used}
+        heading = self.header[self.positions[subject]] if subject in self.positions else subject
+        if _normalized(heading) != subject:
+            notes.append(f"The split keeps together the rows that agree in {heading!r}.")
+        if unused := [repr(each) for at, each in enumerate(self.header) if each and at not in used]:
+            notes.append(f"Columns that are not used: {', '.join(unused)}.")
+        return tuple(notes)
+
+
+def read_table(path: Path, columns: Columns, required: Collection[str]) -> Table:
     """Return the rows of a CSV file in UTF-8 or UTF-16, as text without surrounding spaces.
 
     `columns` maps each of our names to its aliases, the preferred first. Letter case, spaces and
@@ -36,12 +60,12 @@ def read_table(path: Path, columns: Columns, required: Collection[str]) -> list[
     """
     text = _read_text(path)
     separator, header_line, header = _find_header(text, columns, required, path)
-    positions = _positions(header, columns)
+    positions = positions_in(header, columns)
     keys = [_normalized(cell) for cell in header]
     for position in positions.values():
         if keys.count(keys[position]) > 1:
             raise ValueError(f"{path} has two columns named {header[position]!r}; keep one")
-    rows = []
+    rows = Table(header, positions)
     try:
         for line, cells in _lines(f"{text}\n{_SENTINEL}", separator, after=header_line):
             if cells == [_SENTINEL]:
@@ -57,7 +81,7 @@ def read_table(path: Path, columns: Columns, required: Collection[str]) -> list[
                     f"put quotes around text that holds {separator!r}"
                 )
             cells += [""] * (len(header) - len(cells))
-            row = Row({name: cells[position] for name, position in positions.items()}, place)
+            row = Row(cells, positions, place)
             for name, cell in row.items():
                 if not cell and name in required:
                     raise ValueError(f"{place}: the cell for {name!r} is empty, in {cells}")
@@ -125,11 +149,11 @@ def _find_header(
 
     def rank(candidate: tuple[str, int, list[str]]) -> tuple[int, int, int, int]:
         _, line, cells = candidate
-        found = _positions(cells, columns)
+        found = positions_in(cells, columns)
         return sum(name in found for name in required), len(found), -line, len(cells)
 
     separator, line, header = max(candidates, key=rank)
-    found = _positions(header, columns)
+    found = positions_in(header, columns)
     for name in required:
         if name not in found:
             aliases = f" (or {', '.join(columns[name])})" if columns[name] else ""
@@ -140,7 +164,8 @@ def _find_header(
     return separator, line, header
 
 
-def _positions(header: Sequence[str], columns: Columns) -> dict[str, int]:
+def positions_in(header: Sequence[str], columns: Columns) -> dict[str, int]:
+    """Where in a header each of our columns stands, for those that it has."""
     keys = [_normalized(cell) for cell in header]
     positions = {}
     for name, aliases in columns.items():
@@ -149,5 +174,6 @@ def _positions(header: Sequence[str], columns: Columns) -> dict[str, int]:
     return positions
 
 
+@functools.lru_cache(maxsize=1024)
 def _normalized(heading: str) -> str:
     return re.sub(r"[\W_]", "", heading.casefold())

@@ -97,6 +97,13 @@ class RecipeSettings(pydantic.BaseModel):
         return value == "" or (not takes_text and value in ("null", "Null", "NULL", "~"))
 
 
+class VolumeSettings(RecipeSettings):
+    """The settings of every recipe that trains on volumes."""
+
+    one_row_per_subject: bool = False
+    """Accept a CSV file without a subject column, because no person has two of its rows."""
+
+
 def _read_yaml(path: Path) -> dict[str, Any]:
     """Values stay text, as on the command line. YAML's own types would read 010 as 8."""
     text = path.read_bytes()

@@ -71,10 +71,62 @@ def test_a_patients_number_outranks_the_slide(tmp_path):
     assert facts(table, "group") == [("p",)]
 
 
-def test_train_and_test_folders_are_not_classes(tmp_path):
-    draw(tmp_path, "Train/a/1.png", "Train/b/1.png", "test/a/1.png")
-    assert facts(tmp_path, "label") == [("a",), ("b",), ("a",)]
-    assert "pooled" in find_records(tmp_path).notes[0]
+def split_folders(folder, *parts, pattern="{part}/{label}/{number}.png"):
+    names = (
+        pattern.format(part=part, label=label, number=number)
+        for part in parts
+        for label in "ab"
+        for number in range(6)
+    )
+    return draw(folder, *names)
+
+
+def folders_in(images, split):
+    """For each part of the split, the parts that the data set gave its images."""
+    return [{images.records[index].part for index in indices} for indices in split]
+
+
+@pytest.mark.parametrize(
+    "pattern", ["{part}/{label}/{number}.png", "x/{label}/{part}/{number}.png"]
+)
+@pytest.mark.parametrize(
+    ("parts", "sources"),
+    [
+        (["Train", "val", "test_set"], ["train", "validation", "test"]),
+        (["training", "Testing"], ["train", "train", "test"]),
+        (["train", "valid"], ["train", "validation", "train"]),
+    ],
+)
+def test_folders_keep_their_split(tmp_path, pattern, parts, sources):
+    images = load_images(split_folders(tmp_path, *parts, pattern=pattern), 8, image_level=True)
+    assert images.classes == ["a", "b"]
+    [fold] = images.folds(5, seed=0)
+    for split in [fold, *images.hold_outs(0.3, 2, seed=1)]:
+        assert folders_in(images, split) == [{each} for each in sources]
+        assert sorted(index for part in split for index in part) == list(range(len(images)))
+    assert len(load_images(tmp_path, 8, image_level=True, resplit=True).folds(3, seed=0)) == 3
+
+
+def test_a_given_split_does_not_leak(tmp_path):
+    split_folders(tmp_path, "train", "test")
+    shutil.copy(tmp_path / "test/a/0.png", tmp_path / "train/a/copy.png")
+    images = load_images(tmp_path, 8, image_level=True)
+    [split] = images.hold_outs(0.3, 1, seed=0)
+    assert sum(map(len, split)) == len(images) - 1 and "train/a/copy.png" in images.notes[-1]
+    rows = ["train/a/0.png,a,p,train", "train/b/0.png,b,q,", "test/a/0.png,a,P,Test"]
+    (tmp_path / "set.csv").write_text("\n".join(["path,label,patient,split", *rows]))
+    with pytest.raises(ValueError, match=r"more than one part: p\. Pass --resplit"):
+        load_images(tmp_path / "set.csv", 8)
+    with pytest.raises(ValueError, match="unlabelled must not lie beside"):
+        find_records(draw(tmp_path, "unlabelled/1.png"))
+
+
+def test_a_table_keeps_both_groups_and_patients_whole_and_names_other_columns(tmp_path):
+    rows = ["1.png,a,x,p,60,arm", "2.png,b,y,P,60,leg", "3.png,b,z,q,70,arm"]
+    table = draw(tmp_path, "1.png", "2.png", "3.png") / "set.csv"
+    table.write_text("\n".join(["path,label,group,patient,Age,part", *rows]))
+    assert facts(table, "group") == [("x",), ("x",), ("z",)]
+    assert find_records(table).notes == ["Columns that are not used: 'Age', 'part'."]
 
 
 def test_linked_folders_are_followed_once(tmp_path):

@@ -9,15 +9,20 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from hpkern.data import subjects
+from hpkern.data.images.image_set import load_images
 from hpkern.data.volumes import (
+    Volume,
     check_volumes,
     find_volumes,
     read_volume,
     split_volumes,
+    write_volume,
 )
 from hpkern.data.volumes.cache import CaseCache
 from hpkern.data.volumes.case import Case, VolumeSet
-from tests.data.volume_samples import affine, save
+from tests.data.test_image_sets import draw
+from tests.data.volume_samples import affine, save, save_series
 
 IMAGE = np.arange(120, dtype=np.float32).reshape(4, 5, 6)
 
@@ -30,7 +35,7 @@ def make(root, *names):
 
 def checked(path, need_labels=True):
     found = find_volumes(path)
-    check_volumes(found, need_labels)
+    check_volumes(found, need_labels, allow_channels=True)
     return found
 
 
@@ -72,7 +77,12 @@ def test_learn2reg_holds_out_its_validation_pairs(tmp_path):
     }
     make(tmp_path, *(p for each in training.values() for record in each for p in record.values()))
     pair = {"fixed": name("image", 3, 0), "moving": name("image", 4, 0)}
-    listing = {"training": training, "registration_val": [pair], "labels": {"0": {"1": "liver"}}}
+    listing = {
+        "training": training,
+        "registration_val": [pair],
+        "labels": {"0": {"1": "liver", "2": "spleen"}},
+    }
+    listing["modality"] = {"0": "MR", "1": "CT"}
     (tmp_path / "Task_dataset.json").write_text(json.dumps(listing))
     found = checked(tmp_path)
     split = split_volumes(found, seed=0)
@@ -80,7 +90,7 @@ def test_learn2reg_holds_out_its_validation_pairs(tmp_path):
     [(moving, fixed)] = found.pairs
     assert {moving, fixed} <= set(split["test"])
     assert (moving.name, fixed.name) == ("Task_0004_0000", "Task_0003_0000")
-    assert found.label_names == {1: "liver"}
+    assert found.label_names == {1: "liver", 2: "spleen"}
 
 
 def test_a_set_is_found_in_the_folder_it_was_unpacked_into(tmp_path):
@@ -94,10 +104,107 @@ def test_a_set_is_found_in_the_folder_it_was_unpacked_into(tmp_path):
 def test_nnunet(tmp_path):
     make(tmp_path, "imagesTr/a_1_0000.nii", "imagesTr/a_11_0000.nii")
     make(tmp_path, "labelsTr/a_1.nii", "labelsTr/a_11.nii")
-    (tmp_path / "dataset.json").write_text('{"labels": {"background": 0, "liver": 1}}')
+    (tmp_path / "dataset.json").write_text('{"labels": {"background": 0, "liver": 1, "tumour": 2}}')
     found = checked(tmp_path)
     assert [case.labels.name for case in found.cases] == ["a_11.nii", "a_1.nii"]
     assert found.label_names[1] == "liver"
+
+
+def nnunet(root, channels=("T1", "CT"), **listing):
+    for case in "abc":
+        make(root, f"labelsTr/{case}.nii", *(f"imagesTr/{case}_{n:04}.nii" for n in range(2)))
+    listing = {"channel_names": dict(enumerate(channels)), **listing}
+    (root / "dataset.json").write_text(json.dumps(listing))
+    return root
+
+
+@pytest.mark.parametrize(
+    "listing",
+    [
+        {},
+        {
+            "training": [
+                {"image": f"./imagesTr/{n}.nii", "label": f"labelsTr/{n}.nii"} for n in "abc"
+            ]
+        },
+        {
+            "dataset": {
+                n: {
+                    "images": [f"imagesTr/{n}_000{c}.nii" for c in "01"],
+                    "label": f"labelsTr/{n}.nii",
+                }
+                for n in "abc"
+            }
+        },
+    ],
+)
+def test_nnunets_numbered_files_are_channels(tmp_path, listing):
+    found = checked(nnunet(tmp_path, **listing))
+    assert (len(found.cases), found.channel_names, found.skipped) == (3, ("T1", "CT"), ())
+    files = [read_volume(tmp_path / f"imagesTr/b_000{n}.nii").values for n in "01"]
+    assert torch.equal(found.cases[1].read()[0].values, torch.stack(files))
+    with pytest.raises(ValueError, match="2 channels, but only one is taken"):
+        check_volumes(found, need_labels=True)
+    (tmp_path / "imagesTr/c_0000.nii").unlink()
+    with pytest.raises(ValueError, match=r"c(_000.)?\.nii"):
+        checked(tmp_path)
+
+
+def test_the_ignore_label_is_no_label(tmp_path):
+    found = find_volumes(nnunet(tmp_path, labels={"liver": [1], "Ignore": "2", "cyst": 3}))
+    survey = check_volumes(found, True, allow_channels=True)
+    assert (found.ignore_label, survey.label_ids) == (2, (1,))
+    assert "left out: cyst" in survey.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("listing", "cause"),
+    [
+        ({"labels": {"background": 0, "liver": 1}}, "undeclared labels: 2"),
+        ({"labels": {"whole": [1, 2], "core": 2}}, r"regions \['whole'\]"),
+        ({"labels": {"background": 1, "liver": 2}}, "background the id 0"),
+        ({"labels": {"liver": "one"}}, "'liver' needs a whole number"),
+        ({"channels": ["T1", "T2", "CT"]}, "2 channels, but the set names"),
+        ({"channels": ["T1"]}, "2 channels, but the set names"),
+    ],
+)
+def test_the_files_must_be_as_declared(tmp_path, listing, cause):
+    with pytest.raises(ValueError, match=cause):
+        checked(nnunet(tmp_path, **listing))
+
+
+def test_the_lists_of_a_json_file_are_the_split(tmp_path):
+    listing = decathlon(tmp_path, range(1, 12, 2))
+    *training, tested = records = listing["training"]
+    records[0]["Patient ID"] = 7
+    listing |= {"training": training, "validation": [records[1], records[2]["image"]]}
+    listing["test"] = [tested, "./imagesTs/unlabelled.nii.gz"]
+    (tmp_path / "dataset.json").write_text(json.dumps(listing))
+    split = split_volumes(checked(tmp_path), seed=0)
+    numbers = [[int(case.name[-3:]) for case in part] for part in split.values()]
+    assert numbers == [[1, 7, 9], [3, 5], [11]] and split["train"][0].subject == "7"
+
+
+@pytest.mark.parametrize(
+    ("image", "labels"),
+    [("images/#", "labels/#.nrrd"), ("#/dicom", "#/seg.mha"), ("#", "#/liver_mask.nii")],
+)
+def test_a_dicom_series_is_a_case(tmp_path, image, labels):
+    for number, name in enumerate(["anna", "ben"]):
+        scan = Volume(torch.from_numpy(IMAGE + number), np.eye(4))
+        save_series(tmp_path / image.replace("#", name), scan)
+        (path := tmp_path / labels.replace("#", name)).parent.mkdir(exist_ok=True)
+        write_volume(path, scan.with_values(scan.values.byte() % 3))
+    found = checked(tmp_path)
+    assert [case.subject for case in found.cases] == ["anna", "ben"] and not found.skipped
+
+
+def test_files_without_an_orientation_do_not_mix_with_others(tmp_path):
+    np.save(tmp_path / "a.npy", IMAGE)
+    assert "no orientation" in check_volumes(find_volumes(tmp_path), False).notes[0]
+    make(tmp_path, "b.nii")
+    with pytest.raises(ValueError, match=r"a\.npy records no orientation, but .*b\.nii does"):
+        checked(tmp_path, need_labels=False)
 
 
 def test_twin_folders_keep_their_own_test_cases(tmp_path):
@@ -147,6 +254,44 @@ def test_a_table_as_a_spreadsheet_saves_it(tmp_path):
         ("c", "7", "test"),
     ]
     assert found.atlas.name == "d"
+
+
+def table(folder, *lines):
+    (folder / "cases.csv").write_text("\n".join(lines), "utf-8")
+    return folder / "cases.csv"
+
+
+@given(st.sampled_from(subjects.SUBJECT_HEADINGS), st.sampled_from(["P1\u200b", "p 1", "Ｐ1."]))
+def test_both_tables_find_the_same_subjects(tmp_path, heading, spelling):
+    draw(tmp_path, "a.png", "b.png")
+    rows = [f"{heading.title()},image,label", "P1,a.png,x", f"{spelling},b.png,y"]
+    assert load_images(table(tmp_path, *rows), 2).groups == ["P1", "P1"]
+    found = find_volumes(table(tmp_path, *(row.replace(".png", ".nii") for row in rows)))
+    assert [case.subject for case in found.cases] == ["P1", "P1"]
+
+
+def test_a_table_must_say_whose_scans_it_lists(tmp_path):
+    path = table(tmp_path, "id,image,who", "1,a.nii,anna", "2,b.nii,anna")
+    with pytest.raises(ValueError, match=r"--one-row-per-subject.*not used: 'id', 'who'"):
+        find_volumes(path)
+    assert [case.subject for case in find_volumes(path, True).cases] == ["a", "b"]
+    assert find_volumes(table(tmp_path, "image", "sub-1_T1w.nii")).cases[0].subject == "sub-1"
+
+
+@pytest.mark.parametrize("headings", [("image", "Image 2"), ("T1ce", "flair_path"), ("ct", "path")])
+def test_columns_of_a_table_are_channels(tmp_path, headings):
+    header = f"subject,{','.join(headings)},label,scan date,rater2_seg"
+    found = find_volumes(table(tmp_path, header, f"anna,a.nii,b.mha,c.nii,{'long ' * 99},d.nii"))
+    assert [file.name for file in found.cases[0].image_files] == ["a.nii", "b.mha"]
+    assert found.channel_names == headings
+    assert found.notes == ("Columns that are not used: 'scan date', 'rater2_seg'.",)
+
+
+def test_an_unknown_column_of_volumes_is_not_guessed_at(tmp_path):
+    with pytest.raises(ValueError, match="volumes under 'tumour'"):
+        find_volumes(table(tmp_path, "subject,image,tumour", "anna,a.nii,b.nii"))
+    with pytest.raises(ValueError, match="line 3: cell 3 is empty"):
+        find_volumes(table(tmp_path, "subject,t1,t2", "anna,a.nii,b.nii", "ben,c.nii,"))
 
 
 def test_the_faults_of_a_table(tmp_path):

@@ -6,7 +6,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hpkern.data.volumes import Grid, Volume, normalize, resample, resampling, write_volume
-from tests.data.volume_samples import affine, centred, grids, itk_resample, noise, triples
+from hpkern.data.volumes.intensities import is_hounsfield, sample_of, smooth_for
+from tests.data.volume_samples import (
+    affine,
+    centred,
+    ct_phantom,
+    grids,
+    itk_resample,
+    noise,
+    triples,
+)
 
 
 @given(grids())
@@ -108,3 +117,26 @@ def test_normalising_nearly_constant_images():
     assert not normalize(image).values.any()
     image.values[0, 0, 0] = 3
     assert torch.equal(normalize(image).values, (image.values - 3) / 4)
+
+
+def test_a_cts_padding_changes_nothing():
+    scan = ct_phantom()[0]
+    padded = scan.with_values(scan.values.where(scan.values > -1024, -3024))
+    assert torch.equal(normalize(padded).values, normalize(scan).values)
+    assert not torch.equal(normalize(padded, keep_padding=True).values, normalize(scan).values)
+
+
+def test_only_ct_is_taken_for_hounsfield_units():
+    values, gauss = ct_phantom()[0].values, torch.randn(20, 20, 20)
+    assert is_hounsfield(sample_of(values))
+    others = [values + 1024, values / 1000, 500 * gauss, 4096 * gauss.erf(), 100 * gauss.abs()]
+    assert not any(is_hounsfield(sample_of(each)) for each in others)
+
+
+def test_detail_too_fine_for_a_grid_is_smoothed_away():
+    stripes = (torch.arange(60) % 2.0).expand(4, 4, 60)
+    image = Volume(stripes, affine((0, 90, 0)))
+    coarse = image.grid.with_spacing((1, 1, 3)).canonical()
+    assert resample(image, coarse).values.std() > 0.4
+    assert resample(smooth_for(image, coarse), coarse).values.std() < 0.05
+    assert smooth_for(image, image.grid.with_spacing((0.5, 1, 1.2))) is image

@@ -56,6 +56,21 @@ def head():
     return Volume(image / image.max(), grid.affine), Volume(labels.byte(), grid.affine)
 
 
+def ct_phantom(seed=0):
+    """In Hounsfield units: a body with a lung (label 1) and an organ (2), in a circle of air."""
+    random = np.random.default_rng(seed)
+    i, j, k = np.indices((24, 24, 20)) - 11.5
+    labels = np.zeros(i.shape, np.uint8)
+    for label, side in (1, -5), (2, 5):
+        labels[(i - side) ** 2 + j**2 + (k + random.uniform(0, 4)) ** 2 / 3 < 16] = label
+    body = np.where((i / 11) ** 2 + (j / 8) ** 2 < 1, 30, -1000)
+    values = np.choose(labels, [body, -800, 180]) + random.normal(0, 10, i.shape)
+    values = np.where(i**2 + j**2 < 144, values, -1024).round().clip(-1024).astype(np.float32)
+    return tuple(
+        Volume(torch.from_numpy(each), affine(spacing=(8, 8, 8))) for each in (values, labels)
+    )
+
+
 def save(path, values=None, placement=None):
     """An image by default, and labels 0 to 2 if the path looks like that of a label map."""
     if values is None:

@@ -52,7 +52,7 @@ def test_the_folder_holds_the_run(finished):
     each = {f"{arm}/{name}" for arm in "ab" for name in ("model.pt", "metrics.json", "test.pt")}
     records = {f"{name}.json" for name in ("settings", "splits", "contents", "results")}
     assert files == {*records, "report.html", *each}
-    assert json.loads((out / "settings.json").read_text())["format"] == 1
+    assert json.loads((out / "settings.json").read_text())["format"] == 2
     saved = load_run(out, Settings)
     assert saved.settings == Settings() and saved.results(dict) == results
 
@@ -247,8 +247,8 @@ def test_nothing_is_overwritten(finished, tmp_path):
 
 
 def test_a_later_format_is_refused(tmp_path):
-    (tmp_path / "settings.json").write_text('{"format": 2, "recipe": "toy", "settings": {}}')
-    with pytest.raises(ValueError, match=r"format 2.*upgrade"):
+    (tmp_path / "settings.json").write_text('{"format": 3, "recipe": "toy", "settings": {}}')
+    with pytest.raises(ValueError, match=r"format 3.*upgrade"):
         load_run(tmp_path, Settings)
 
 

@@ -1,47 +1,60 @@
 """Reading 2D image files as people save them."""
 
 import contextlib
-import re
+import struct
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import IO
 
 import numpy as np
-from PIL import Image, ImageFile, ImageOps
+from PIL import ExifTags, Image, ImageOps
 
 from hpkern.data.folders import files_below
+from hpkern.data.images.profiles import to_srgb
+from hpkern.data.images.raster import Raster
 
 SUFFIXES = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".webp")
 
+_TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+# tifffile and its codecs raise whatever a damaged file leads them to.
+_READ_ERRORS = (
+    *(OSError, ValueError, SyntaxError, Image.DecompressionBombError),
+    *(RuntimeError, LookupError, TypeError, ArithmeticError, struct.error),
+)
+
 
 def read_image(path: str | Path) -> np.ndarray:
-    """Return a file's (first) picture as H×W×3 uint8 RGB, upright.
+    """Return a file's picture as a viewer shows it: H×W×3 uint8 sRGB, upright.
 
-    EXIF orientation is applied, 16 bits are scaled to 8, floats in [0, 1] to 0-255, and what is
-    transparent becomes white, like glass. Pillow's limit of about 179 million pixels applies.
-
-    Cameras store 8, 10 or 12 bits in 16, which would look black. Grey is scaled from the fewest of
-    these that hold it. Colour raises, since Pillow has dropped the low byte.
+    EXIF orientation and any ICC profile are applied, 16 bits are scaled to 8, floats in [0, 1] to
+    0-255, and what is transparent becomes white, like glass. Pillow's limit of about 179 million
+    pixels applies.
     """
     with _opened(path) as opened:
-        image = _eight_bit(opened)
+        image = opened.picture() if isinstance(opened, Raster) else ImageOps.exif_transpose(opened)
+        colours = to_srgb(image, image.info.get("icc_profile"))
         if image.has_transparency_data:
-            white = Image.new("RGBA", image.size, "white")
-            image = Image.alpha_composite(white, image.convert("RGBA"))
-        return np.array(image.convert("RGB"))
+            white = Image.new("RGB", image.size, "white")
+            colours = Image.composite(colours, white, image.convert("RGBA"))
+        return np.array(colours)
 
 
 def read_mask(path: str | Path) -> np.ndarray:
     """Return an H×W bool array, upright: true where the file is neither zero nor transparent.
 
-    JPEG blurs zeros near every edge, so there the brighter half of the range counts.
+    With a palette the index counts, not its colour. JPEG blurs zeros near every edge, so there the
+    brighter half of the range counts.
     """
     with _opened(path) as opened:
-        background = 127 if opened.format == "JPEG" else 0
+        if isinstance(opened, Raster):
+            return opened.nonzero()
+        background = 127 if opened.format in ("JPEG", "MPO") else 0
         image = ImageOps.exif_transpose(opened)
-        if image.mode in ("1", "L") or image.mode[0] in "IF":
+        if image.mode in ("1", "L"):
             return np.asarray(image) > background
-        red, green, blue, alpha = np.moveaxis(np.asarray(image.convert("RGBA")), 2, 0)
-        return (np.maximum(np.maximum(red, green), blue) > background) & (alpha > 0)
+        rgba = np.asarray(image.convert("RGBA"))
+        values = np.asarray(image) if image.mode == "P" else rgba[..., :3].max(axis=2)
+        return (values > background) & (rgba[..., 3] > 0)
 
 
 def resize_image(image: np.ndarray, size: int) -> np.ndarray:
@@ -68,33 +81,37 @@ def is_image(path: Path) -> bool:
 
 
 @contextlib.contextmanager
-def _opened(path: str | Path) -> Iterator[ImageFile.ImageFile]:
+def _opened(path: str | Path) -> Iterator[Image.Image | Raster]:
     """Pillow decodes lazily, so its errors come from inside the block."""
     with Path(path).open("rb") as file:
         try:
-            yield Image.open(file)
+            yield _open(file)
         except Image.UnidentifiedImageError:
             raise ValueError(f"cannot read {path}: it is in no format that Pillow knows") from None
-        except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        except _READ_ERRORS as error:
             raise ValueError(f"cannot read {path}: {error}") from error
 
 
-def _eight_bit(opened: ImageFile.ImageFile) -> Image.Image:
-    """Upright. Pillow reduces deep colour itself, but would clip deep grey at 255."""
-    deep = re.search(r"RGB[AaX]?;16", str(opened.tile))  # the decoder's raw mode
-    image = ImageOps.exif_transpose(opened)
-    if image.mode[0] not in "IF":
-        if deep and 0 < (top := int(np.asarray(image)[..., :3].max())) < 16:
-            raise ValueError(
-                f"its 16-bit colours stay below {256 * (top + 1)} and would look black; "
-                "save it with 8 bits, or scale white to 65535"
-            )
+def _open(file: IO[bytes]) -> Image.Image | Raster:
+    """Pillow's image where that holds all that the file does, which is at 8 bits."""
+    is_tiff = file.read(4) in _TIFF_STARTS
+    file.seek(0)
+    if is_tiff:
+        from hpkern.data.images.tiff import read_tiff  # only TIFF files pay for its import
+
+        if raster := read_tiff(file):
+            return raster
+    image = Image.open(file)
+    if image.mode[0] in "IF":
+        values = np.asarray(image)[..., None]
+    elif image.format == "PNG" and ";16B" in str(image.tile):  # the decoder's raw mode
+        from imagecodecs import png_decode
+
+        file.seek(0)
+        values = png_decode(file.read())
+    else:
         return image
-    values = np.asarray(image)
-    white = 1 if image.mode == "F" else 65535
-    if not (values.min() >= 0 and values.max() <= white):
-        raise ValueError(f"values must lie in [0, {white}], got {values.min()} to {values.max()}")
-    if image.mode == "F":
-        return Image.fromarray(np.rint(255 * values).astype(np.uint8))
-    bits = next(each for each in (8, 10, 12, 16) if int(values.max()) < 2**each)
-    return Image.fromarray((values >> (bits - 8)).astype(np.uint8))
+    orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
+    return Raster.of_samples(values)._replace(
+        orientation=orientation, profile=image.info.get("icc_profile")
+    )

@@ -1,7 +1,6 @@
 """A checked set of 2D images: its classes, the groups that a split must keep whole, its pixels."""
 
 import hashlib
-import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,7 +10,7 @@ from typing import Any
 import torch
 from torch.utils.data import Dataset
 
-from hpkern.data import splits
+from hpkern.data import splits, subjects
 from hpkern.data.contents import Contents
 from hpkern.data.folders import first_few
 from hpkern.data.images.cache import ImageCache
@@ -30,11 +29,12 @@ def load_images(
     size: int,
     classes: int | None = None,
     image_level: bool = False,
+    resplit: bool = False,
 ) -> "ImageSet":
     """Find, check and resize every image of `data`; see `find_records` for the layouts.
 
     `classes` chooses between the labels and the subtypes by their number. `image_level` ignores
-    groups, which are otherwise required.
+    groups, which are otherwise required. `resplit` ignores the data set's own split.
     """
     records, notes, skipped = find_records(data)
     if len(records) > MAX_IMAGES:
@@ -50,6 +50,10 @@ def load_images(
             "be in both training and test. Give a CSV file with the columns path, label and group, "
             "or pass --image-level to accept an image-level split"
         )
+    if resplit:
+        records = [replace(record, part=None) for record in records]
+    elif not image_level:
+        _check_groups_whole(records, data)
     return ImageSet(records, size, image_level, notes, skipped)
 
 
@@ -61,6 +65,7 @@ class ImageSet:
         labels: each image's index into `classes`.
         groups: each image's unit in a split: its group, or itself if `image_level`. Units that
             share a duplicated image are merged, under the first one's name.
+        holds_out: whether the data set has a validation or a test part of its own.
         untested: the classes that have too few groups to leave training.
         notes: what a user should know about how the data were read.
         skipped: the files in the data's folder that are not part of the set.
@@ -82,12 +87,19 @@ class ImageSet:
         numbers = {name: number for number, name in enumerate(self.classes)}
         self.labels = [numbers[name] for name in self._class_names]
         self._digests = [each.image.digest for each in self._cache.originals]
-        duplicates = _duplicates(self._digests)
+        duplicates = subjects.repeats(self._digests)
         units = [record.name if image_level else str(record.group) for record in records]
-        self.groups = _merge_duplicated(units, duplicates, ignore_spelling=not image_level)
-        self.untested = splits.untested_classes(self._class_names, self.groups)
+        self.groups = subjects.merged(
+            units if image_level else subjects.spelt_alike(units), duplicates
+        )
+        self._parts = [record.part for record in records]
+        self.holds_out = bool({"validation", "test"} & {*self._parts})
+        self.untested = splits.untested_classes(self._class_names, self.groups, self._parts)
         self._note_duplicates(duplicates)
-        self._note_untested()
+        if self.holds_out:
+            self._note_own_split()
+        else:
+            self._note_untested()
 
     def __len__(self) -> int:
         return len(self.records)
@@ -104,13 +116,19 @@ class ImageSet:
         return LabelledImages(self, indices)
 
     def folds(self, count: int, seed: int, validation: bool = True) -> list[Split]:
+        """A set that holds out a part itself gives just that one split."""
+        if self.holds_out:
+            return self.hold_outs(1 / count, 1, seed, validation)
         return splits.folds(self._class_names, self.groups, count, seed, validation)
 
     def hold_outs(
         self, test_share: float, repeats: int, seed: int, validation: bool = True
     ) -> list[Split]:
-        names = self._class_names
-        return splits.hold_outs(names, self.groups, test_share, repeats, seed, validation)
+        """Only the parts that the set does not hold out itself are drawn."""
+        arguments = self._class_names, self.groups, test_share, repeats, seed, validation
+        if self.holds_out:
+            return splits.around_given_parts(self._parts, *arguments)
+        return splits.hold_outs(*arguments)
 
     def describe(self, parts: Sequence[Split]) -> dict[str, Any]:
         """The splits by name, as JSON data that changes whenever an image or a label does."""
@@ -166,6 +184,17 @@ class ImageSet:
             ]
             if names:
                 self.notes.append(f"{text}: {first_few(names, '; ')}.")
+
+    def _note_own_split(self) -> None:
+        kept = " and ".join(part for part in ("validation", "test") if part in self._parts)
+        self.notes.append(f"The data's own {kept} images are held out; --resplit would pool them.")
+        placed = splits.placed_parts(self._parts, self.groups)
+        if copies := [r.name for r, part in zip(self.records, placed, strict=True) if not part]:
+            self.notes.append(
+                f"Left out, as they would leak a held-out image: {first_few(copies)}."
+            )
+        if self.untested:
+            self.notes.append(f"Not among the test images: {first_few(self.untested)}.")
 
     def _note_untested(self) -> None:
         held = Counter(self.groups)
@@ -236,42 +265,18 @@ def check_labels(records: Sequence[Record], data: Path) -> None:
 def check_spelling(names: Sequence[str], kind: str, data: Path) -> None:
     spellings: dict[str, str] = {}
     for name in names:
-        if (other := spellings.setdefault(_normalized(name), name)) != name:
+        if (other := spellings.setdefault(subjects.plain_spelling(name), name)) != name:
             raise ValueError(f"{data} spells one {kind} as both {other!r} and {name!r}; choose one")
 
 
-def _normalized(name: str) -> str:
-    """Drop what a typist varies by accident: case, spacing, a full stop, unseen characters."""
-    letters = unicodedata.normalize("NFKC", name).casefold().rstrip(".")
-    return "".join(each for each in letters if each.isprintable() and each != " ")
-
-
-def _duplicates(digests: Sequence[str]) -> list[list[int]]:
-    indices = defaultdict(list)
-    for index, digest in enumerate(digests):
-        indices[digest].append(index)
-    return [same for same in indices.values() if len(same) > 1]
-
-
-def _merge_duplicated(
-    units: Sequence[str], duplicates: Sequence[Sequence[int]], ignore_spelling: bool
-) -> list[str]:
-    """Merge the units that share a duplicated image, by union-find.
-
-    With `ignore_spelling`, patients "p1" and "P1" are taken for one, which can never cause a leak.
-    """
-    spellings: dict[str, str] = {}
-    if ignore_spelling:
-        units = [spellings.setdefault(_normalized(unit), unit) for unit in units]
-    parents = {unit: unit for unit in units}
-
-    def root(unit: str) -> str:
-        while parents[unit] != unit:
-            parents[unit] = parents[parents[unit]]
-            unit = parents[unit]
-        return unit
-
-    for same in duplicates:
-        first, *others = sorted({root(units[index]) for index in same})
-        parents.update(dict.fromkeys(others, first))
-    return [root(unit) for unit in units]
+def _check_groups_whole(records: Sequence[Record], data: Path) -> None:
+    parts = defaultdict(set)
+    for record, group in zip(
+        records, subjects.spelt_alike(str(r.group) for r in records), strict=True
+    ):
+        parts[group].add(record.part)
+    if divided := [group for group, among in parts.items() if len(among - {None}) > 1]:
+        raise ValueError(
+            f"the split of {data} has these patients or slides in more than one part: "
+            f"{first_few(divided)}. Pass --resplit to split anew, or --image-level to accept it"
+        )

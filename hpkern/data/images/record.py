@@ -18,6 +18,8 @@ class Record:
     site: str | None = None
     mask: Path | None = None
     magnification: str | None = None
+    part: str | None = None
+    """Where the data set itself puts the image: train, validation or test."""
 
 
 class Found(NamedTuple):

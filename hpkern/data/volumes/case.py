@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from hpkern.data.volumes.files import read_labels, read_volume
+from hpkern.data.volumes.files import read_channels, read_labels
+from hpkern.data.volumes.grid import Grid
 from hpkern.data.volumes.volume import Volume
 
 
@@ -18,13 +19,28 @@ class Case:
     """Where the data set itself puts the case: train, validation or test."""
     items: tuple[int | None, int | None] = (None, None)
     """Where the image and the labels stand in a .pkl file of several cases."""
+    more_channels: tuple[Path, ...] = ()
+    """The files whose channels follow those of `image`."""
+
+    @property
+    def image_files(self) -> tuple[Path, ...]:
+        return (self.image, *self.more_channels)
 
     def read(self) -> tuple[Volume, Volume | None]:
         """The image, and the labels on the image's grid if the case has any."""
-        image = read_volume(self.image, self.items[0])
+        image = self.read_image()
+        return image, self.read_labels(image.grid)
+
+    def read_image(self) -> Volume:
+        """(D, H, W), or (C, D, H, W) if there are several channels."""
+        image = read_channels(self.image_files, self.items[0])
+        return image.with_values(image.values.squeeze(0))
+
+    def read_labels(self, grid: Grid | None) -> Volume | None:
+        """On the image's `grid`, if that is known."""
         if self.labels is None:
-            return image, None
-        return image, read_labels(self.labels, self.items[1], image=(self.image, image.grid))
+            return None
+        return read_labels(self.labels, self.items[1], (self.image, grid) if grid else None)
 
 
 @dataclass(frozen=True)
@@ -32,6 +48,7 @@ class VolumeSet:
     path: Path
     cases: tuple[Case, ...]
     label_names: Mapping[int, str] = field(default_factory=dict)
+    """If the data set declares its labels, its maps may hold no others but the ignore label."""
     pairs: tuple[tuple[Case, Case], ...] = ()
     """The (moving, fixed) pairs that the data set prescribes."""
     atlas: Case | None = None
@@ -40,3 +57,11 @@ class VolumeSet:
     """Faults of the layout, which are reported together with those of the files."""
     skipped: tuple[Path, ...] = ()
     """The files in the data's folder that belong to no case."""
+    channel_names: tuple[str, ...] = ()
+    """What the data set calls each channel, such as "CT" or "FLAIR", if it says."""
+    ignore_label: int | None = None
+    """The id of voxels that nobody annotated."""
+    names_subjects: bool = True
+    """False for a table that does not say which of its rows are one person's."""
+    notes: tuple[str, ...] = ()
+    """What a user should know about how the data were read."""

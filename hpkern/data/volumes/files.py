@@ -49,7 +49,7 @@ def read_channels(paths: Sequence[Path], item: int | None = None) -> Volume:
     """
     first = _read_image(paths[0], item)
     others = (_on_grid(_read_image(each, item), each, paths[0], first.grid) for each in paths[1:])
-    parts = [image.values.view(-1, *first.grid.shape) for image in (first, *others)]
+    parts = [image.channels for image in (first, *others)]
     if (count := sum(map(len, parts))) > MAX_CHANNELS:
         raise ValueError(
             f"cannot read {paths[0]}: an image may have {MAX_CHANNELS} channels at most, "
@@ -83,9 +83,10 @@ def read_labels(
 
 
 def check_not_blank(path: Path, image: Volume) -> None:
-    low, high = image.values.aminmax()
-    if low == high:
-        raise ValueError(f"the image {path} is blank: every voxel is {low:g}")
+    """One blank channel among others is allowed: it stands for a sequence that was not acquired."""
+    ranges = [channel.aminmax() for channel in image.channels]
+    if all(low == high for low, high in ranges):
+        raise ValueError(f"the image {path} is blank: every voxel is {ranges[0].min:g}")
 
 
 def write_volume(path: Path, volume: Volume) -> None:

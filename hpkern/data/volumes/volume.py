@@ -9,8 +9,6 @@ from torch import Tensor
 
 from hpkern.data.volumes.grid import Grid
 
-_CLIPPED_PERCENT = 0.5
-
 
 @dataclass(frozen=True, eq=False)
 class Volume:
@@ -27,6 +25,11 @@ class Volume:
     def grid(self) -> Grid:
         return Grid(tuple(self.values.shape[-3:]), self.affine, self.header)
 
+    @property
+    def channels(self) -> Tensor:
+        """The values as (C, D, H, W), also if there is one channel."""
+        return self.values if self.values.ndim > 3 else self.values[None]
+
     def with_values(self, values: Tensor) -> "Volume":
         """Other values on the same grid."""
         return Volume(values, self.affine, self.header)
@@ -39,21 +42,3 @@ def label_ids_in(labels: Volume) -> list[int]:
     values = labels.values.flatten()
     ids = values.bincount().nonzero()[:, 0] if values.dtype == torch.uint8 else values.unique()
     return ids[ids != 0].tolist()
-
-
-def normalize(image: Volume) -> Volume:
-    """Scale to [0, 1], clipping the darkest and the brightest 0.5%. A constant image becomes 0.
-
-    The brightest are counted among the voxels above the dark level, so that the empty margin
-    around a brain does not change its contrast.
-    """
-    values = image.values.float()
-    flat = values.numpy(force=True).ravel("K")
-    low = np.percentile(flat, _CLIPPED_PERCENT, method="lower")
-    if low == flat.max():
-        low = flat.min()
-    foreground = flat[flat > low]
-    if not foreground.size:
-        return image.with_values(torch.zeros_like(values))
-    high = np.percentile(foreground, 100 - _CLIPPED_PERCENT, method="higher", overwrite_input=True)
-    return image.with_values((values - float(low)).div_(float(high - low)).clamp_(0, 1))

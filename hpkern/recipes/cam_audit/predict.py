@@ -14,12 +14,17 @@ from hpkern.recipes.runner import check_model, load_run
 TRUNK, HEADS = "backbone", "heads"
 
 
+class _Results(ClassifierResults):
+    folds: list[object]
+    """Data with a split of their own give one, whatever the settings say."""
+
+
 def load(folder: Path, model: str | None) -> Predictor:
     """`fold1`, `fold2` and so on, as they were scored; by default `mean`, their average."""
     saved = load_run(folder, Settings)
-    results = saved.results(ClassifierResults)
+    results = saved.results(_Results)
     settings, classes = saved.settings, results.classes
-    names = [f"fold{number + 1}" for number in range(settings.folds)]
+    names = [f"fold{number + 1}" for number in range(len(results.folds))]
     model = model or "mean"
     check_model(model, ["mean", *names])
     classifier = Classifier(settings.backbone, len(classes), pretrained=False)

@@ -15,7 +15,9 @@ def load(settings: ClassifierSettings) -> ImageSet:
     if settings.data is None:
         raise ValueError("--data is required: class folders, or a CSV of path, label and group")
     image_level = settings.image_level or settings.protocol == "paper"
-    images = load_images(settings.data, settings.size, settings.classes, image_level)
+    images = load_images(
+        settings.data, settings.size, settings.classes, image_level, settings.resplit
+    )
     settings.positive_class(images.classes)  # raises now rather than after training
     return images
 

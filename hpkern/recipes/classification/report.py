@@ -135,7 +135,7 @@ def protocol_blocks(data: Data) -> list[Block]:
     """The first lines of a summary: the protocol, the classes that were not tested, cautions."""
     blocks: list[Block] = [data["label"]]
     if untested := ", ".join(data["untested"]):
-        blocks.append(f"Kept in training and left out of the test metrics: {untested}.")
+        blocks.append(f"Not tested, and so left out of the test metrics: {untested}.")
     return blocks + data["cautions"]
 
 

@@ -25,6 +25,8 @@ class ClassifierSettings(RecipeSettings):
     paper, leaks included."""
     image_level: bool = False
     """Split by image, even if one patient is then in both training and test."""
+    resplit: bool = False
+    """Pool the data's own train, val and test images, and split them anew."""
     classes: Annotated[int, Field(ge=2)] | None = None
     """The number of classes, for data that have two levels of them, such as 2 or 8 for BreakHis."""
     positive: str | None = None

@@ -16,6 +16,7 @@ from hpkern.data.volumes.case import Case as FileCase
 from hpkern.data.volumes.case import VolumeSet
 from hpkern.recipes.registration.placement import Placement
 from hpkern.recipes.registration.settings import Settings
+from hpkern.recipes.runner.folder import FORMAT
 
 _BOX_STEP = 16  # a box of such multiples halves evenly at every level
 
@@ -42,6 +43,7 @@ class Data:
     contents: Contents
     skipped: Sequence[Path] = ()
     note: str = ""
+    reading_notes: Sequence[str] = ()
 
     def read(self, case: Case, shape: Sequence[int]) -> tuple[Tensor, Tensor]:
         """The placed image and classes, (1, D, H, W). Class n is the nth label, and 0 is none."""
@@ -55,10 +57,14 @@ class Data:
         return placed, classes.masked_fill_(known[classes] != ids, 0).byte()
 
 
-def load(settings: Settings) -> Data:
-    if settings.data is None:
-        return _synthetic(settings)
-    found = find_volumes(settings.data)
+def load(settings: Settings, run_format: int = FORMAT) -> Data:
+    data = _synthetic(settings) if settings.data is None else _from_files(settings, settings.data)
+    placement = dataclasses.replace(data.placement, format=run_format)
+    return dataclasses.replace(data, placement=placement)
+
+
+def _from_files(settings: Settings, path: Path) -> Data:
+    found = find_volumes(path, settings.one_row_per_subject)
     survey = check_volumes(found, need_labels=settings.label_weight > 0)
     atlas, parts = _split(found, settings)
     ids = () if atlas and atlas.labels is None else survey.label_ids
@@ -78,7 +84,17 @@ def load(settings: Settings) -> Data:
     used = {atlas, *(case for part in parts.values() for case in part)}
     left_out = [case.image for case in [*found.cases, found.atlas] if case and case not in used]
     skipped = [*found.skipped, *left_out]
-    return Data(parts, atlas, found.pairs, survey.grids, labels, placement, contents, skipped)
+    return Data(
+        parts,
+        atlas,
+        found.pairs,
+        survey.grids,
+        labels,
+        placement,
+        contents,
+        skipped,
+        reading_notes=survey.notes,
+    )
 
 
 def _split(

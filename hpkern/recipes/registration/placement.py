@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from hpkern.data.volumes import Grid, Volume, normalize, resample
+from hpkern.data.volumes.intensities import smooth_for
 from hpkern.models.warping import Padding
 
 MAX_VOXELS = 512**3
@@ -22,6 +23,8 @@ class Placement:
     """The box of the training pairs."""
     padding: Padding
     rescale: str
+    format: int = 1
+    """That of the run. Format 1 takes a CT's padding for tissue, and does not smooth."""
 
     def shape_for(self, *grids: Grid) -> tuple[int, ...]:
         """The smallest box that holds these grids whole, and the training box."""
@@ -37,7 +40,9 @@ class Placement:
     def scale(self, image: Volume) -> Volume:
         """Intensities in [0, 1]."""
         low, high = image.values.aminmax()
-        return image if self.rescale == "if-needed" and low >= 0 and high <= 1 else normalize(image)
+        if self.rescale == "if-needed" and low >= 0 and high <= 1:
+            return image
+        return normalize(image, keep_padding=self.format == 1)
 
     def grid_for(self, grid: Grid, shape: Sequence[int]) -> Grid:
         """The box of this shape around the centre of a grid."""
@@ -50,7 +55,8 @@ class Placement:
     def place_on(self, volume: Volume, grid: Grid) -> Volume:
         if not volume.values.is_floating_point():
             return resample(volume, grid)
-        return resample(self.scale(volume), grid, None if self.padding == "border" else 0)
+        scaled = self.scale(volume) if self.format == 1 else smooth_for(self.scale(volume), grid)
+        return resample(scaled, grid, None if self.padding == "border" else 0)
 
     def _spaced(self, grid: Grid) -> Grid:
         return grid.canonical().with_spacing(self.spacing)

@@ -2,14 +2,14 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
-from hpkern.recipes.settings import Distinct, Presets, RecipeSettings, Several
+from hpkern.recipes.settings import Distinct, Presets, Several, VolumeSettings
 
 Variant = Literal["strided", "max", "bpca", "max-bpca", "bpca-max", "bpca-revert", "avg"]
 Share = Annotated[float, Field(ge=0, lt=1)]
 DEFAULT_STEPS = 3000
 
 
-class Settings(RecipeSettings):
+class Settings(VolumeSettings):
     """Register pairs of volumes with VoxelMorph, comparing ways of pooling.
 
     Without --data it learns to undo synthetic deformations of the MNI152 brain.

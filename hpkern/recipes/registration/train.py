@@ -12,14 +12,14 @@ from hpkern.recipes.registration import pairs, report
 from hpkern.recipes.registration.settings import Settings
 from hpkern.recipes.registration.summary import Scores, compare
 from hpkern.recipes.registration.task import Registration
-from hpkern.recipes.runner import Plan, Run, open_run, seeded
+from hpkern.recipes.runner import Plan, Run, first_format, open_run, seeded
 
 _COLUMNS = ("training", "moving", "fixed", "label", "dice", "hd95_mm")
 _COLUMNS_OF_PAIR = ("ncc", "folding", "sdlogj")
 
 
 def train(settings: Settings, out: Path) -> dict[str, Any]:
-    data = cases.load(settings)
+    data = cases.load(settings, first_format(out))
     scored_part = next(part for part in ("test", "validation", "train") if data.parts[part])
     scored = pairs.ScoredPairs(data, scored_part)
     splits: dict[str, Any] = {
@@ -34,7 +34,7 @@ def train(settings: Settings, out: Path) -> dict[str, Any]:
     trained_on = {case.name for case in data.parts["train"]}
     lengths = [float(grid.extent.max()) for grid in data.grids.values()]
     layout = {**splits, **described, "label_ids": list(data.labels)}
-    with open_run(settings, out, layout, data.contents, data.skipped) as run:
+    with open_run(settings, out, layout, data.contents, data.skipped, data.reading_notes) as run:
         trainings, scores = _train_and_test(run, settings, data, scored)
         by_variant: dict[str, list[Scores]] = {
             variant: [scores[each["name"]] for each in trainings if each["variant"] == variant]

@@ -2,6 +2,7 @@ from .batches import Items as Items
 from .batches import Plan as Plan
 from .folder import SavedRun as SavedRun
 from .folder import check_model as check_model
+from .folder import first_format as first_format
 from .folder import load_run as load_run
 from .folder import recipe_of as recipe_of
 from .folder import trainings_named as trainings_named

@@ -9,6 +9,9 @@ NAME/model.pt     its chosen weights, a state_dict
 NAME/metrics.json its curves and times; marks it as done
 report.html
 results.json      written last; marks the run as finished
+
+Format 2 prepares volumes otherwise than format 1, and its weights have keys that 0.3.0 refuses.
+A run that began in format 1 is marked as format 2 when it resumes, but goes on as it began.
 """
 
 import json
@@ -29,7 +32,7 @@ from hpkern.data.folders import first_few
 from hpkern.data.tensor_files import load_weights, save_tensors
 from hpkern.recipes.settings import RecipeSettings
 
-FORMAT = 1
+FORMAT = 2
 SETTINGS, SPLITS, RESULTS, REPORT = "settings.json", "splits.json", "results.json", "report.html"
 CHECKPOINT, MODEL, METRICS = "last.ckpt", "model.pt", "metrics.json"
 CONTENTS, SKIPPED, LOCK, SCRATCH = "contents.json", "skipped.txt", ".lock", ".scratch"
@@ -40,6 +43,7 @@ _Schema = TypeVar("_Schema")
 
 class _Header(pydantic.BaseModel):
     format: int
+    began_in_format: int = 1
     recipe: str
     settings: dict[str, Any]
 
@@ -79,6 +83,12 @@ def check_model(model: str | None, models: Collection[str]) -> None:
 
 def recipe_of(folder: Path) -> str:
     return _header(folder).recipe
+
+
+def first_format(folder: Path) -> int:
+    """The format by whose rules a training in this folder prepares its data."""
+    is_begun = (folder / SETTINGS).exists() and _holds_work(folder)
+    return _header(folder).began_in_format if is_begun else FORMAT
 
 
 def load_run(folder: Path, settings: type[_Settings]) -> SavedRun[_Settings]:
@@ -130,15 +140,22 @@ def claim(folder: Path, settings: RecipeSettings, splits: object, contents: Cont
             shutil.rmtree(draft)
             draft.with_name(f"{draft.name}.lock").unlink(missing_ok=True)
     if not _holds_work(folder):
-        header = {"format": FORMAT, "hpkern": hpkern.__version__, "recipe": settings.recipe}
-        write_json(folder / SETTINGS, {**header, "settings": settings.model_dump(mode="json")})
+        _write_header(folder, settings, FORMAT)
         write_json(folder / SPLITS, splits)
     elif cause := _change_of_data(folder, splits, contents):
-        raise ValueError(
-            f"the data have changed since the run {folder} began: {cause}. "
-            "Restore them, or choose another --out"
-        )
+        remedy = "Restore them, or choose another --out"
+        if first_format(folder) < FORMAT:
+            remedy += ". If they are as they were, see how to upgrade in CHANGELOG.md"
+        raise ValueError(f"the data have changed since the run {folder} began: {cause}. {remedy}")
+    elif _header(folder).format < FORMAT:
+        _write_header(folder, settings, first_format(folder))
     write_json(folder / CONTENTS, {name: each.digest for name, each in contents.items()})
+
+
+def _write_header(folder: Path, settings: RecipeSettings, began_in_format: int) -> None:
+    header = {"format": FORMAT, "began_in_format": began_in_format, "hpkern": hpkern.__version__}
+    header |= {"recipe": settings.recipe, "settings": settings.model_dump(mode="json")}
+    write_json(folder / SETTINGS, header)
 
 
 def _change_of_data(folder: Path, splits: object, contents: Contents) -> str | None:
@@ -146,9 +163,16 @@ def _change_of_data(folder: Path, splits: object, contents: Contents) -> str | N
         digests = read_json(folder / CONTENTS, dict[str, str])
         if found := changes(digests, contents):
             return first_few(found)
-    if read_json(folder / SPLITS, object) != json.loads(_to_json(splits)):
+    if not _agrees(read_json(folder / SPLITS, object), json.loads(_to_json(splits))):
         return f"they no longer match its {SPLITS}"
     return None
+
+
+def _agrees(before: object, now: object) -> bool:
+    """Equal, but for the keys that a later version has added."""
+    if isinstance(before, dict) and isinstance(now, dict):
+        return all(key in now and _agrees(value, now[key]) for key, value in before.items())
+    return before == now
 
 
 def _names_in(folder: Path) -> set[str]:
@@ -164,9 +188,9 @@ def _header(folder: Path) -> _Header:
     if not (folder / SETTINGS).is_file():
         raise ValueError(f"{folder} is not a run folder: it has no {SETTINGS} from `hpkern train`")
     header = read_json(folder / SETTINGS, _Header)
-    if header.format != FORMAT:
+    if not 1 <= header.format <= FORMAT:
         raise ValueError(
-            f"{folder} has format {header.format}, and this hpkern reads {FORMAT}; upgrade it"
+            f"{folder} has format {header.format}, and this hpkern reads 1 to {FORMAT}; upgrade it"
         )
     return header
 

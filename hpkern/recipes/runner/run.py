@@ -36,6 +36,7 @@ def open_run(
     splits: object,
     contents: Contents | None = None,
     skipped: Sequence[Path] = (),
+    notes: Sequence[str] = (),
 ) -> Iterator["Run"]:
     """Start a run in `out`, or resume the unfinished one there if settings and data match.
 
@@ -43,6 +44,7 @@ def open_run(
         splits: JSON data that says which cases are in which part.
         contents: A digest of each data file.
         skipped: The files in the data's folder that the run does not use.
+        notes: What to tell the user about how the data were read.
     """
     machine = Machine(settings)
     lock = filelock.FileLock(out / folder.LOCK, blocking=False)
@@ -56,6 +58,8 @@ def open_run(
             raise BlockingIOError(f"another command is working in {out}") from None
         folder.claim(out, settings, splits, contents or {})
         _list_skipped(out, skipped)
+        for note in notes:
+            print(note, file=sys.stderr)
 
     try:
         machine.rank_zero(claim)

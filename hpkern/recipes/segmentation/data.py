@@ -53,7 +53,7 @@ def load(settings: Settings) -> Data:
     """Find, check and split the cases, and choose the spacing and the patch."""
     if settings.data is None:
         return _mni152(settings)
-    found = find_volumes(settings.data)
+    found = find_volumes(settings.data, settings.one_row_per_subject)
     shares = settings.validation_share, settings.test_share
     survey = check_volumes(found, need_labels=True)
     parts = split_volumes(found, settings.seed, *shares)

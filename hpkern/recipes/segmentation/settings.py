@@ -2,13 +2,13 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from hpkern.recipes.settings import Distinct, Presets, RecipeSettings
+from hpkern.recipes.settings import Distinct, Presets, VolumeSettings
 
 Pool = Literal["max", "avg", "bpca", "bpca-running"]
 Share = Annotated[float, Field(gt=0, lt=1)]
 
 
-class Settings(RecipeSettings):
+class Settings(VolumeSettings):
     """Segment volumes with a U-Net, comparing max, average and block-PCA pooling.
 
     Without --data it learns grey and white matter from slabs of the MNI152 brain.

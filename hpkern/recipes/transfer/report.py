@@ -44,7 +44,7 @@ def _summary(results: Data) -> list[Block]:
         summary.append(_tests_table(results["tests"]))
     if (distinct := results["distinct_test_sets"]) < count:
         summary.append(
-            f"The groups allow only {distinct} different test sets, so some of the {count} splits "
+            f"The data allow only {distinct} different test sets, so some of the {count} splits "
             "repeat one, and the intervals and tests overstate the evidence."
         )
     unvalidated = [

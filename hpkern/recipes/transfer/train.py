@@ -32,7 +32,7 @@ def train(settings: Settings, out: Path) -> dict[str, Any]:
 
     with open_run(settings, out, images.describe(splits), images.contents(), images.skipped) as run:
         described = data.announce(run, settings, images, _PAPERS_FLAWS, splits)
-        run.machine.rank_zero(lambda: print(_workload(settings), file=sys.stderr))
+        run.machine.rank_zero(lambda: print(_workload(settings, splits), file=sys.stderr))
         outcomes: dict[Arm, list[dict[str, Any]]] = {arm: [] for arm in settings.arms}
         for number, split in enumerate(splits, start=1):
             for arm in settings.arms:
@@ -75,8 +75,8 @@ def _splits(settings: Settings, images: ImageSet) -> list[Split]:
     return images.hold_outs(settings.test_share, settings.splits, settings.seed, validation)
 
 
-def _workload(settings: Settings) -> str:
-    factors = len(settings.arms), settings.splits, len(settings.rate_choices)
+def _workload(settings: Settings, splits: list[Split]) -> str:
+    factors = len(settings.arms), len(splits), len(settings.rate_choices)
     return f"Trainings (arms × splits × rates): {' × '.join(map(str, factors))}"
 
 

@@ -8,8 +8,8 @@ from pathlib import Path
 from hpkern.data.folders import files_below, first_few, visible_entries
 from hpkern.data.images.files import SUFFIXES, is_image
 from hpkern.data.images.record import Found, Record, relative_name
+from hpkern.data.subjects import part_named
 
-_PARTITIONS = {"train", "training", "val", "valid", "validation", "test", "testing"}
 _MASK_ENDING = re.compile(r"[-_](anno|mask|seg|segmentation)$", re.IGNORECASE)
 
 
@@ -20,10 +20,14 @@ def matches(data: Path, files: Sequence[Path]) -> bool:
 def read(folder: Path, files: Sequence[Path]) -> Found:
     """Images that lie in no class folder get no label."""
     root = _unwrapped(folder)
-    partitions, notes = subfolders_of(root), []
-    if partitions and {each.name.casefold() for each in partitions} <= _PARTITIONS:
-        names = first_few([each.name for each in partitions])
-        notes.append(f"The folders {names} are pooled and split anew.")
+    partitions = [each for each in subfolders_of(root) if part_named(each.name)]
+    others = [each for each in subfolders_of(root) if each not in partitions]
+    if len(partitions) > 1 and others:
+        raise ValueError(
+            f"{first_few(others)} must not lie beside the folders of the split, "
+            f"{first_few([each.name for each in partitions])}; move it into one, or away"
+        )
+    if partitions and not others:
         _refuse_loose_images(root)
     else:
         partitions = [root]
@@ -37,7 +41,7 @@ def read(folder: Path, files: Sequence[Path]) -> Found:
         if "masks" in named and not paired:
             raise ValueError(f"{named['masks']} is no class; put the classes in {partition}/images")
         records += _with_masks(found, classes, named["masks"]) if "masks" in named else found
-    return Found(records, notes)
+    return Found(records, [])
 
 
 def _labelled_by_folder(images: Sequence[Path], classes: Path, folder: Path) -> list[Record]:
@@ -45,9 +49,11 @@ def _labelled_by_folder(images: Sequence[Path], classes: Path, folder: Path) -> 
         _refuse_loose_images(classes)
         require_images(subfolders)
     _refuse_masks(images, classes)
+    places = [image.relative_to(classes).parts[:-1] for image in images]
+    if all(any(map(part_named, parts)) for parts in places):  # as in benign/train/ or images/test/
+        places = [tuple(each for each in parts if not part_named(each)) for parts in places]
     records = []
-    for image in images:
-        parts = image.relative_to(classes).parts[:-1]
+    for image, parts in zip(images, places, strict=True):
         label, subtype = (parts[0], "/".join(parts[:2])) if parts else (None, None)
         records.append(Record(image, relative_name(image, folder), label, subtype))
     return records

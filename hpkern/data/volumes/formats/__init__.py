@@ -33,6 +33,8 @@ FORMATS = {
     **dict.fromkeys(dicom.SUFFIXES, _DICOM),
 }
 WRITTEN_SUFFIXES = tuple(suffix for suffix, each in FORMATS.items() if each.write)
+_HEADER_SUFFIXES = (".hdr", ".mhd", ".nhdr")
+_VOXEL_SUFFIXES = (".img", ".mat", ".raw", ".zraw", ".raw.gz")
 
 
 def format_of(path: Path) -> Format:
@@ -43,6 +45,18 @@ def format_of(path: Path) -> Format:
     if dicom.is_dicom(path):
         return _DICOM
     raise ValueError(f"expected a name that ends in one of {', '.join(FORMATS)}")
+
+
+def is_volume(path: Path) -> bool:
+    """Whether the path has a volume's suffix, or is a DICOM file or a folder of them."""
+    return bool(suffix_of(path)) or bool(dicom.files_in(path)) or dicom.is_dicom(path)
+
+
+def files_of(path: Path) -> list[Path]:
+    """The path, and the files that may be read with it: slices, or the voxels of a header."""
+    if suffix_of(path) in _HEADER_SUFFIXES:
+        return [path, *(path.with_suffix(each) for each in _VOXEL_SUFFIXES)]
+    return [path, *dicom.files_in(path.parent if dicom.is_dicom(path) else path)]
 
 
 def suffix_of(path: Path) -> str:

@@ -39,6 +39,11 @@ def is_dicom(path: Path) -> bool:
     return path.suffix.lower() in SUFFIXES or _start_of(path)[128:132] == b"DICM"
 
 
+def files_in(folder: Path) -> list[Path]:
+    """The DICOM files directly in a folder. Any other path has none."""
+    return list(filter(is_dicom, visible_entries(folder))) if folder.is_dir() else []
+
+
 def read(path: Path, kind: Kind, item: int | None) -> Stored:
     """The one series of a folder, or the whole series that a file belongs to."""
     slices = _series_at(path)
@@ -61,7 +66,7 @@ def read(path: Path, kind: Kind, item: int | None) -> Stored:
 def _series_at(path: Path) -> Slices:
     all_series: dict[str, Slices] = defaultdict(dict)
     unreadable = []
-    for file in filter(is_dicom, visible_entries(path if path.is_dir() else path.parent)):
+    for file in files_in(path if path.is_dir() else path.parent):
         try:
             reader = itk.read_header(file, "GDCMImageIO")
         except RuntimeError:

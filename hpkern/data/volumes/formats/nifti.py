@@ -114,7 +114,7 @@ def _read_voxels(proxy: Any) -> np.ndarray:
 
 def _has_ras(mgh: Path) -> bool:
     """MGH's goodRASFlag, which nibabel sets once it has made up an orientation."""
-    with ImageOpener(mgh) as file:
+    with ImageOpener(str(mgh)) as file:
         return any(file.read(30)[28:])
 
 

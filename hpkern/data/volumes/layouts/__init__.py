@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hpkern.data.folders import unused_files
-from hpkern.data.volumes.case import VolumeSet
-from hpkern.data.volumes.formats import FORMATS
+from hpkern.data.subjects import spelt_alike
+from hpkern.data.volumes.case import Case, VolumeSet
+from hpkern.data.volumes.formats import FORMATS, files_of
 from hpkern.data.volumes.layouts import dataset_json, folders, table
 
 
@@ -27,8 +28,11 @@ LAYOUTS = (
 """The first that finds anything is used."""
 
 
-def find_volumes(path: Path) -> VolumeSet:
-    """The cases of a folder, a CSV file or a data set's JSON file."""
+def find_volumes(path: Path, one_row_per_subject: bool = False) -> VolumeSet:
+    """The cases of a folder, a CSV file or a data set's JSON file.
+
+    A CSV file must name the subjects, unless the caller vouches for `one_row_per_subject`.
+    """
     if not path.exists():
         raise FileNotFoundError(f"the data {path} does not exist")
     for layout in LAYOUTS:
@@ -44,12 +48,25 @@ def find_volumes(path: Path) -> VolumeSet:
     found = layout.read(sources[0])
     if not found.cases and not found.problems:
         raise ValueError(f"{sources[0]} holds no cases; volumes end in one of {', '.join(FORMATS)}")
-    skipped = unused_files([path], [*sources, *_files_of(found)])
-    return dataclasses.replace(found, skipped=tuple(skipped))
-
-
-def _files_of(found: VolumeSet) -> list[Path]:
+    if not (found.names_subjects or one_row_per_subject):
+        unused = " ".join(["", *found.notes])
+        raise ValueError(
+            f"{sources[0]} does not say whose scans its rows are, so one person could be in both "
+            "training and test. Add a column named subject, or pass --one-row-per-subject if no "
+            f"person has two rows.{unused}"
+        )
     cases = [*found.cases, *filter(None, [found.atlas])]
-    files = [file for case in cases for file in (case.image, case.labels) if file]
-    headers = [file for file in files if file.suffix == ".hdr"]
-    return files + [header.with_suffix(other) for header in headers for other in (".img", ".mat")]
+    named = [file for case in cases for file in (*case.image_files, case.labels) if file]
+    skipped = unused_files([path], [*sources, *(file for each in named for file in files_of(each))])
+    return dataclasses.replace(_with_one_spelling(found, cases), skipped=tuple(skipped))
+
+
+def _with_one_spelling(found: VolumeSet, cases: list[Case]) -> VolumeSet:
+    spelt = zip(cases, spelt_alike(case.subject for case in cases), strict=True)
+    new = {case: dataclasses.replace(case, subject=subject) for case, subject in spelt}
+    return dataclasses.replace(
+        found,
+        cases=tuple(new[case] for case in found.cases),
+        pairs=tuple((new.get(a, a), new.get(b, b)) for a, b in found.pairs),
+        atlas=found.atlas and new[found.atlas],
+    )

@@ -1,16 +1,28 @@
-"""Data sets with a dataset.json: those of the Decathlon, Learn2Reg and nnU-Net."""
+"""Data sets with a dataset.json: those of the Decathlon, MONAI, Learn2Reg and nnU-Net."""
 
 import json
 import re
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from hpkern.data.folders import is_hidden, visible_entries
+from hpkern.data import subjects, tables
+from hpkern.data.folders import is_hidden, listed_path, visible_entries
 from hpkern.data.volumes.case import Case, VolumeSet
-from hpkern.data.volumes.layouts import folders
-from hpkern.data.volumes.layouts.names import case_names, listed_path, subject_in
+from hpkern.data.volumes.formats import stem_of
+from hpkern.data.volumes.layouts import declarations, folders
+from hpkern.data.volumes.layouts.names import case_names, subject_in
+
+_HELD_OUT_LISTS = {"validation": "validation", "test": "test", "testing": "test"}
+_PAIR_LISTS = ("training_paired_images", "registration_val")
+
+
+class _Entry(NamedTuple):
+    images: tuple[Path, ...]
+    labels: Path | None
+    subject: str | None = None
+    part: str | None = None
 
 
 def find(data: Path) -> list[Path]:
@@ -32,70 +44,119 @@ def read(path: Path) -> VolumeSet:
         raise ValueError(f"{path} is not valid JSON: {error}") from error
     if not isinstance(listing, dict):
         raise ValueError(f"{path} must hold a JSON object, got {type(listing).__name__}")
-    names = _label_names(listing.get("labels"))
-    if "training" not in listing:  # nnU-Net names only the labels
-        return replace(folders.read(path.parent), label_names=names)
-    records = list(_records(path, listing, "training", ["image"]))
+    listing = {key.strip().lower(): value for key, value in listing.items()}
+    if isinstance(by_name := listing.get("dataset"), dict):  # nnU-Net's optional list of files
+        listing.setdefault("training", list(by_name.values()))
+    label_names, ignore_label = declarations.labels(path, listing)
+    channel_names = declarations.channels(listing)
+    found = _listed_cases(path, listing) if "training" in listing else folders.read(path.parent)
+    # Learn2Reg's modalities are not channels: each scan is a case of its own.
+    if len(channel_names) > 1 and _is_learn2reg(listing):
+        channel_names = ()
+    return replace(
+        found, label_names=label_names, ignore_label=ignore_label, channel_names=channel_names
+    )
+
+
+def _listed_cases(path: Path, listing: dict) -> VolumeSet:
     pairs = {
         key: [
             (listed_path(path, pair["moving"]), listed_path(path, pair["fixed"]))
             for pair in _records(path, listing, key, ["moving", "fixed"])
         ]
-        for key in ("training_paired_images", "registration_val")
+        for key in _PAIR_LISTS
     }
+    entries = _entries(path, listing)
+    listed = {entry.images[0] for entry in entries}
+    paired = dict.fromkeys(image for group in pairs.values() for pair in group for image in pair)
+    entries += [_Entry((each,), _twin_labels(each)) for each in paired if each not in listed]
+    numbers_scans = _is_learn2reg(listing) or path.name.lower() != "dataset.json"
+    cases = []
+    for entry, name in zip(entries, case_names([each.images[0] for each in entries]), strict=True):
+        numbered = re.fullmatch(r"(.+_\d{4})_\d{4}", name) if numbers_scans else None
+        subject = entry.subject or (numbered[1] if numbered else subject_in(name) or name)
+        image, more = entry.images[0], entry.images[1:]
+        cases.append(Case(name, subject, image, entry.labels, entry.part, more_channels=more))
     # Learn2Reg's test labels are secret, so its validation pairs are what can be scored.
     tested = {image for pair in pairs["registration_val"] for image in pair}
-    is_learn2reg = "registration_val" in listing or path.name.lower() != "dataset.json"
-    files = [(listed_path(path, each["image"]), _labels_of(path, each)) for each in records]
-    paired = [image for group in pairs.values() for pair in group for image in pair]
-    listed = {image for image, _ in files}
-    files += [(each, _twin_labels(each)) for each in dict.fromkeys(paired) if each not in listed]
-    cases = []
-    for (image, labels), name in zip(files, case_names([each for each, _ in files]), strict=True):
-        numbered = re.fullmatch(r"(.+_\d{4})_\d{4}", name) if is_learn2reg else None
-        cases.append(
-            Case(name, numbered[1] if numbered else subject_in(name) or name, image, labels)
-        )
     tested_subjects = {case.subject for case in cases if case.image in tested}
     cases = [
         replace(case, part="test") if case.subject in tested_subjects else case for case in cases
     ]
     by_image = {case.image: case for case in cases}
     official = tuple((by_image[a], by_image[b]) for group in pairs.values() for a, b in group)
-    return VolumeSet(path, tuple(cases), names, official)
+    return VolumeSet(path, tuple(map(_with_numbered_channels, cases)), pairs=official)
+
+
+def _entries(path: Path, listing: dict) -> list[_Entry]:
+    """A case that is listed both for training and in a held-out list is held out."""
+    training = [_entry(path, each) for each in _records(path, listing, "training", ["image"])]
+    held_out = []
+    for key, part in _HELD_OUT_LISTS.items():
+        for record in _items(listing, key):
+            # A challenge lists its test images without labels, often as bare names.
+            if isinstance(record, dict) and record.get("label"):
+                held_out.append(_entry(path, _checked(path, key, record, ["image"]), part))
+            elif part == "validation":
+                named = record.get("image") if isinstance(record, dict) else record
+                first = _entry(path, _checked(path, key, {"image": named}, ["image"])).images
+                held_out += [each._replace(part=part) for each in training if each.images == first]
+    taken = {entry.images for entry in held_out}
+    return [entry for entry in training if entry.images not in taken] + held_out
+
+
+def _entry(path: Path, record: dict[str, Any], part: str | None = None) -> _Entry:
+    images = tuple(listed_path(path, each) for each in _as_list(record["image"]))
+    labels = listed_path(path, str(record["label"])) if record.get("label") else None
+    column = tables.positions_in(list(record), {"subject": subjects.PERSON_HEADINGS}).get("subject")
+    subject = None if column is None else list(record.values())[column]
+    return _Entry(images, labels, None if subject is None else str(subject), part)
+
+
+def _with_numbered_channels(case: Case) -> Case:
+    """nnU-Net 1 lists a.nii.gz, and means a_0000.nii.gz, a_0001.nii.gz and so on."""
+    if case.image.exists() or case.more_channels:
+        return case
+    stem, files = stem_of(case.image), list[Path]()
+    suffix = case.image.name.removeprefix(stem)
+    while (file := case.image.with_name(f"{stem}_{len(files):04}{suffix}")).exists():
+        files.append(file)
+    return replace(case, image=files[0], more_channels=tuple(files[1:])) if files else case
 
 
 def _records(path: Path, listing: dict, key: str, needed: list[str]) -> Iterator[dict[str, Any]]:
+    return (_checked(path, key, record, needed) for record in _items(listing, key))
+
+
+def _items(listing: dict, key: str) -> Iterator[object]:
     """Learn2Reg's tasks with several modalities keep one list for each."""
     entry = listing.get(key) or []
     for records in entry.values() if isinstance(entry, dict) else [entry]:
-        for record in records if isinstance(records, list) else [records]:
-            fields = record if isinstance(record, dict) else {}
-            if not all(fields.get(name) and isinstance(fields[name], str) for name in needed):
-                raise ValueError(
-                    f"{path}: each record of {key!r} needs a path for "
-                    f"{' and '.join(map(repr, needed))}, got {record!r:.200}"
-                )
-            yield fields
+        yield from _as_list(records)
 
 
-def _labels_of(path: Path, record: dict[str, Any]) -> Path | None:
-    return listed_path(path, str(record["label"])) if record.get("label") else None
+def _checked(path: Path, key: str, record: object, needed: list[str]) -> dict[str, Any]:
+    fields = dict(record) if isinstance(record, dict) else {}
+    fields.setdefault("image", fields.get("images"))
+    for name in needed:
+        files = _as_list(fields.get(name)) if name == "image" else [fields.get(name)]
+        if not files or not all(each and isinstance(each, str) for each in files):
+            raise ValueError(
+                f"{path}: each record of {key!r} needs a path for "
+                f"{' and '.join(map(repr, needed))}, got {record!r:.200}"
+            )
+    return fields
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _is_learn2reg(listing: dict) -> bool:
+    by_modality = isinstance(listing.get("training"), dict)
+    return by_modality or any(key in listing for key in _PAIR_LISTS)
 
 
 def _twin_labels(image: Path) -> Path | None:
     labels = image.parent.with_name(image.parent.name.replace("images", "labels")) / image.name
     return labels if labels != image and labels.exists() else None
-
-
-def _label_names(entry: Any) -> dict[int, str]:
-    """From {id: name}, nnU-Net's {name: id}, or Learn2Reg's {modality: {id: name}}."""
-    names: dict[int, str] = {}
-    for key, value in entry.items() if isinstance(entry, dict) else ():
-        if isinstance(value, dict):
-            names |= _label_names(value)
-        elif key.isdecimal():
-            names[int(key)] = str(value)
-        elif str(value).isdecimal():
-            names[int(value)] = key
-    return names

@@ -3,13 +3,14 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from hpkern.data.folders import files_below
 from hpkern.data.volumes.case import Case, VolumeSet
 from hpkern.data.volumes.files import errors_naming
-from hpkern.data.volumes.formats import arrays, pickles, stem_of, suffix_of
+from hpkern.data.volumes.formats import arrays, dicom, pickles, stem_of, suffix_of
 from hpkern.data.volumes.layouts.names import case_names, part_named, subject_in
 
 _LABEL_WORD = re.compile(
@@ -21,6 +22,7 @@ _LABEL_FOLDER = re.compile(r"(labels?|masks?|segs?|segmentations?)(tr|ts|val?)?"
 # These folders hold many volumes of one subject: neurite's OASIS, then FreeSurfer's output.
 _KNOWN_NAMES = (("aligned_norm", "aligned_seg35"), ("norm", "aseg"))
 _SELF_CONTAINED = (".npz", ".pkl")
+_NUMBERED_CHANNEL = re.compile(r"(.+)_(\d{4})")
 
 
 def find(data: Path) -> list[Path]:
@@ -30,8 +32,16 @@ def find(data: Path) -> list[Path]:
 def read(root: Path) -> VolumeSet:
     problems: list[str] = []
     labels_of: dict[Path, Path | None] = {}
+    more_channels: dict[Path, tuple[Path, ...]] = {}
     for images, labels in _groups(root):
-        labels_of |= _match(images, labels, problems)
+        # Numbered files are channels only if one label map bears their common name.
+        labelled = {stem_of(each) for each in labels}
+        for name, (first, *others) in numbered_channels(images).items():
+            if others and name in labelled:
+                more_channels[first] = tuple(others)
+                problems += missing_channels([first, *others])
+        later = {file for image in images for file in more_channels.get(image, ())}
+        labels_of |= match([each for each in images if each not in later], labels, problems)
     images = sorted(labels_of)
     below = [image.parent for image in images if stem_of(image).casefold() != "atlas"]
     top = (
@@ -41,9 +51,12 @@ def read(root: Path) -> VolumeSet:
     for image, name in zip(images, case_names(images), strict=True):
         folders = image.relative_to(root).parts[:-1]
         part = next(filter(None, map(_part_of, folders)), None)
+        if more := more_channels.get(image, ()):
+            name = name.removesuffix("_0000")
         subject = _subject(image.parent.parts[len(top.parts) :], image) or name
+        case = Case(name, subject, image, labels_of[image], part, more_channels=more)
         try:
-            in_file = _cases_in(Case(name, subject, image, labels_of[image], part))
+            in_file = _cases_in(case)
         except ValueError as error:
             problems.append(str(error))
             continue
@@ -67,35 +80,70 @@ def _part_of(folder: str) -> str | None:
     return part_named(folder)
 
 
-def _volume_files(root: Path) -> Iterator[Path]:
+def volumes_below(root: Path) -> Iterator[Path]:
+    """The files of volumes at any depth. A folder stands for the DICOM files in it."""
     seen_folders: dict[Path, Path] = {}  # a folder that is linked twice is read once
+    series: set[Path] = set()
     for path in files_below(root):
-        suffix = suffix_of(path)
-        # An .img file is read through its .hdr, and labels.npz is VoxelMorph's list of ids.
-        if suffix == ".img" or path.name == "labels.npz":
+        suffix, folder = suffix_of(path), path.parent
+        if seen_folders.setdefault(folder.resolve(), folder) != folder:
             continue
-        is_volume = bool(suffix)
-        if is_volume and seen_folders.setdefault(path.parent.resolve(), path.parent) == path.parent:
+        if suffix in ("", *dicom.SUFFIXES):
+            if folder not in series and dicom.is_dicom(path):
+                series.add(folder)
+                yield folder
+        # An .img file is read through its .hdr, and labels.npz is VoxelMorph's list of ids.
+        elif suffix != ".img" and path.name != "labels.npz":
             yield path
+
+
+def is_label_map(path: Path, root: Path) -> bool:
+    """By the nearest folder below `root` that is named for images or labels, or else by name."""
+    twins = [twin for each in path.relative_to(root).parts[:-1] if (twin := _twin_folder(each))]
+    return twins[-1].re is _LABEL_FOLDER if twins else bool(_LABEL_WORD.search(stem_of(path)))
+
+
+def numbered_channels(images: Sequence[Path]) -> dict[str, list[Path]]:
+    """nnU-Net's a_0000, a_0001 and so on, in order, by the name a. All lie in one folder."""
+    found = defaultdict(list)
+    for image in sorted(images):
+        if numbered := _NUMBERED_CHANNEL.fullmatch(stem_of(image)):
+            found[numbered[1]].append(image)
+    return found
+
+
+def missing_channels(files: Sequence[Path]) -> list[str]:
+    """A fault if the numbers of these files do not count up from 0000."""
+    numbers = [stem_of(file)[-4:] for file in files]
+    if numbers == [f"{number:04}" for number in range(len(files))]:
+        return []
+    return [f"the channels beside {files[0]} must count up from 0000, got {', '.join(numbers)}"]
+
+
+def _twin_folder(name: str) -> re.Match[str] | None:
+    return _IMAGE_FOLDER.fullmatch(name) or _LABEL_FOLDER.fullmatch(name)
 
 
 def _groups(root: Path) -> Iterator[tuple[list[Path], list[Path]]]:
     """The images and label maps of each folder; images/ and labels/ count as one folder."""
     groups: dict[tuple[str, ...], tuple[list[Path], list[Path]]] = defaultdict(lambda: ([], []))
-    for path in _volume_files(root):
-        place, is_labels = [], bool(_LABEL_WORD.search(stem_of(path)))
-        for folder in path.relative_to(root).parts[:-1]:
-            twin = _IMAGE_FOLDER.fullmatch(folder) or _LABEL_FOLDER.fullmatch(folder)
-            place.append(f"/{twin[2] or ''}".casefold() if twin else folder)
-            is_labels = twin.re is _LABEL_FOLDER if twin else is_labels
+    volumes = list(volumes_below(root))
+    folders = {path.parent for path in volumes if not path.is_dir()}
+    for path in volumes:
+        home = path if path in folders or path == root else path.parent  # labels among DICOM slices
+        place = tuple(
+            f"/{twin[2] or ''}".casefold() if (twin := _twin_folder(folder)) else folder
+            for folder in home.relative_to(root).parts
+        )
         if "/ts" in place and not any(root.glob("labelsTs")):  # a challenge's secret test set
             continue
-        images, labels = groups[tuple(place)]
-        (labels if is_labels else images).append(path)
+        images, labels = groups[place]
+        (labels if is_label_map(path, root) else images).append(path)
     yield from groups.values()
 
 
-def _match(images: list[Path], labels: list[Path], problems: list[str]) -> dict[Path, Path | None]:
+def match(images: list[Path], labels: list[Path], problems: list[str]) -> dict[Path, Path | None]:
+    """The label map of each image, by their names. What does not fit is added to `problems`."""
     by_stem = {stem_of(path): path for path in images + labels}
     for image_name, labels_name in _KNOWN_NAMES:
         if image_name in by_stem and (labels_name in by_stem or len(images) > 1):
@@ -112,7 +160,7 @@ def _match(images: list[Path], labels: list[Path], problems: list[str]) -> dict[
             _bare(stem_of(path)),
         )
         candidates = (index[name] for index in images_by_name for name in names if name in index)
-        is_alone = len(images) == 1 and images[0].parent == path.parent
+        is_alone = len(images) == 1 and path.parent in (images[0].parent, images[0])
         owners = next(candidates, images if is_alone or not names[1] else [])
         if not owners:
             problems.append(f"the labels {path} have no image")
@@ -163,7 +211,7 @@ def _cases_in(case: Case) -> list[Case]:
                 f"got {count} arrays"
             )
     if count < 4:
-        return [Case(case.name, case.subject, path, path if count == 2 else None, case.part)]
+        return [replace(case, labels=path if count == 2 else None)]
     numbered = re.fullmatch(r"p_(\d+)_(\d+)", stem_of(path))
     subjects = [f"p_{n}" for n in numbered.groups()] if numbered else [case.subject] * 2
     return [

@@ -5,13 +5,16 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from hpkern.data import subjects
 from hpkern.data.volumes.formats import stem_of
 
-# The thesis's OASIS release calls its training folder All.
-_PARTS = {
-    "train": r"train(ing)?|tr|all",
-    "validation": r"va(l|lid|lidation)?|dev",
-    "test": r"test(ing)?|ts",
+# The thesis's OASIS release calls its training folder All. Among images, that could be a class.
+_SHORT_PARTS = {
+    "tr": "train",
+    "all": "train",
+    "va": "validation",
+    "dev": "validation",
+    "ts": "test",
 }
 
 
@@ -28,9 +31,9 @@ def case_names(images: Sequence[Path]) -> list[str]:
     return [f"{folder}_{stem}".lstrip("_") for folder, stem in zip(below, stems, strict=True)]
 
 
-def subject_in(name: str) -> str | None:
-    """The subject, where a case's name follows a convention that tells it."""
-    if match := re.fullmatch(r"hippocampus_(\d+)(_0000)?", name):
+def subject_in(name: str, guess: bool = True) -> str | None:
+    """The subject, where a case's name follows a convention that tells it, or lets one guess."""
+    if guess and (match := re.fullmatch(r"hippocampus_(\d+)(_0000)?", name)):
         # The Decathlon publishes no subjects; neighbours may be the two sides of one head.
         second = (int(match[1]) + 1) // 2 * 2
         return f"hippocampus_{second - 1:03}+{second:03}"
@@ -42,9 +45,4 @@ def subject_in(name: str) -> str | None:
 def part_named(name: str) -> str | None:
     """Which part of a split a folder's name or a table's cell stands for."""
     bare = re.sub(r"[ _-]?(set|data)$", "", name.casefold())
-    return next((part for part, names in _PARTS.items() if re.fullmatch(names, bare)), None)
-
-
-def listed_path(listing: Path, text: str) -> Path:
-    """The file that an entry of a table or of a JSON file means."""
-    return listing.parent / Path(text.strip().replace("\\", "/")).expanduser()
+    return subjects.part_named(name) or _SHORT_PARTS.get(bare)
