@@ -1,4 +1,4 @@
-# make demo        train a U-Net on a brain, with max pooling and with BPCA
+# make demo        train a U-Net on a brain, as it is, accelerated, and with BPCA
 # make test        the quick tests; ARGS goes to pytest
 # make test-native the tests that compile: emulated Triton and CUDA, sanitizers, nvcc, Inductor
 # make test-full   both, and the slow sweeps

@@ -7,7 +7,7 @@ it takes and fails on is listed by `list_skipped`, and makes the exit status 1.
 import itertools
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import typer
@@ -30,26 +30,33 @@ def list_skipped(path: Path, cause: Exception | str) -> None:
     typer.echo(f"Skipped: {typer.format_filename(line)}", err=True)
 
 
-def flat_targets(inputs: Iterable[Path], out: Path, suffix: str) -> dict[Path, Path]:
+def flat_targets(
+    inputs: Iterable[Path],
+    out: Path,
+    suffix: str | Callable[[Path], str],
+    stem: Callable[[Path], str] = lambda path: path.stem,
+) -> dict[Path, Path]:
     """A file directly in `out` for each input. An input that is repeated counts once.
 
     It is named after the input, and where names are equal also after the folders and suffixes that
-    tell them apart: a/x.jpg and b/x.jpg give a_x and b_x.
+    tell them apart: a/x.jpg and b/x.jpg give a_x and b_x. Functions of an input may give its
+    result's `suffix`, and its own `stem`.
     """
     given = {_absolute(path): path for path in inputs}
     namesakes = defaultdict(list)
     for path in given:
-        namesakes[path.stem.casefold()].append(path)
+        namesakes[stem(given[path]).casefold()].append(path)
     stems, taken = {}, set[str]()
     for same in sorted(namesakes.values(), key=len):  # a name that is unique stays as it is
         common = Path(os.path.commonpath([path.parent for path in same]))
         suffixes_differ = len({path.suffix for path in same}) > 1
         for path in same:
-            parts = [*path.parent.relative_to(common).parts, path.stem]
+            parts = [*path.parent.relative_to(common).parts, stem(given[path])]
             if suffixes_differ:
                 parts.append(path.suffix[1:])
             stems[path] = _take_name(taken, "_".join(parts)[-_MAX_JOINED_NAME:])
-    return {path: out / (stems[absolute] + suffix) for absolute, path in given.items()}
+    suffix_of = suffix if callable(suffix) else lambda _: suffix
+    return {path: out / (stems[absolute] + suffix_of(path)) for absolute, path in given.items()}
 
 
 def nested_targets(

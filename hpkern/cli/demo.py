@@ -16,11 +16,12 @@ def demo(
         Path, typer.Option(help="The picture to write. The run folder is made beside it.")
     ] = _PICTURE,
     steps: Annotated[
-        int, typer.Option(min=1, max=10_000, help="Optimiser steps for each of the two trainings.")
+        int,
+        typer.Option(min=1, max=10_000, help="Optimiser steps for each of the three trainings."),
     ] = 150,
     overwrite: Overwrite = False,
 ) -> None:
-    """Train a U-Net to segment a brain, with max pooling and with BPCA, on the CPU."""
+    """Train a U-Net on a brain, on the CPU: as it is, accelerated, and with BPCA pooling."""
     from hpkern.recipes import demo
 
     with resumable(out.parent):

@@ -7,15 +7,21 @@ from typing import Annotated
 import typer
 
 from hpkern.cli import batch
-from hpkern.cli.options import Cpu, Overwrite, chosen_device
+from hpkern.cli.options import Cpu, Force, Overwrite, chosen_device
 
 
 def explain(
     run: Annotated[
-        Path, typer.Argument(help="A finished run of the cam-audit, transfer or mvt-ofml recipe.")
+        Path,
+        typer.Argument(
+            help="A finished run of the cam-audit, transfer, mvt-ofml or segmentation recipe."
+        ),
     ],
-    images: Annotated[list[Path], typer.Argument(help="Image files, or folders of them.")],
-    out: Annotated[Path, typer.Option(help="The folder that gets one PNG for each image.")],
+    images: Annotated[list[Path], typer.Argument(help="Images or volumes, or folders of them.")],
+    out: Annotated[
+        Path,
+        typer.Option(help="The folder that gets a PNG for each image, or a NIfTI for each volume."),
+    ],
     model: Annotated[
         str | None,
         typer.Option(help="Which of the run's models to use.", show_default="the recipe's choice"),
@@ -23,10 +29,29 @@ def explain(
     top: Annotated[
         int, typer.Option(min=1, max=16, help="Draw the maps of this many likeliest classes.")
     ] = 2,
+    label: Annotated[
+        str | None,
+        typer.Option(
+            help="For a segmentation run, the name or id of the label to explain.",
+            show_default="all",
+        ),
+    ] = None,
+    force: Force = False,
     cpu: Cpu = False,
     overwrite: Overwrite = False,
 ) -> None:
-    """Classify new images with a trained model, and draw its class activation maps."""
+    """Show a trained model's class activation maps for new images or volumes."""
+    from hpkern.recipes.runner.folder import recipe_of
+
+    if recipe_of(run) == "segmentation":
+        from hpkern.cli.scans import explain_scans
+        from hpkern.recipes.segmentation.predict import TrainedUNet
+
+        network = TrainedUNet(run, model, chosen_device(cpu))
+        return explain_scans(network, images, out, label, force, overwrite)
+    if label is not None:
+        raise ValueError(f"--label is for segmentation runs, and {run} is not one")
+
     from hpkern._files import Outputs
     from hpkern.data.images import find_images
 

@@ -8,6 +8,10 @@ Cpu = Annotated[bool, typer.Option("--cpu", help="Run on the CPU even if there i
 Overwrite = Annotated[
     bool, typer.Option("--overwrite", help="Replace earlier results. Inputs are never replaced.")
 ]
+Force = Annotated[
+    bool,
+    typer.Option("--force", help="Take a scan that is blank, or unlike the run's training data."),
+]
 
 
 def chosen_device(cpu: bool) -> str:

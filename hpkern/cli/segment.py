@@ -5,13 +5,26 @@ from typing import Annotated
 
 import typer
 
-from hpkern.cli.options import Cpu, Overwrite, chosen_device
+from hpkern.cli.options import Cpu, Force, Overwrite, chosen_device
 
 
 def segment(
     run: Annotated[Path, typer.Argument(help="A finished run of `hpkern train segmentation`.")],
-    image: Annotated[Path, typer.Argument(help="The 3D image to label, such as a NIfTI file.")],
-    out: Annotated[Path, typer.Option(help="The label map to write: .nii.gz, .nii or .mgz.")],
+    images: Annotated[
+        list[Path],
+        typer.Argument(help="Volumes, DICOM series, folders of either, or CSV files of them."),
+    ],
+    out: Annotated[
+        Path,
+        typer.Option(
+            help="The folder that gets each scan's label map, in the scan's own format. For one "
+            "scan it may be a file, such as labels.nii.gz."
+        ),
+    ],
+    labels: Annotated[
+        Path | None,
+        typer.Option(help="The true label map, or a folder of them, to score the results against."),
+    ] = None,
     model: Annotated[
         str | None,
         typer.Option(
@@ -20,21 +33,13 @@ def segment(
             show_default="the best on validation",
         ),
     ] = None,
+    force: Force = False,
     cpu: Cpu = False,
     overwrite: Overwrite = False,
 ) -> None:
-    """Label a new volume, in its own grid, with a trained U-Net."""
-    from hpkern._files import Outputs, check_suffix
-    from hpkern.data.volumes import read_volume, write_volume
-    from hpkern.data.volumes.formats import WRITTEN_SUFFIXES
-
-    check_suffix(out, WRITTEN_SUFFIXES)
-    outputs = Outputs([out], inputs=[image], overwrite=overwrite)
-    volume = read_volume(image)
-
+    """Label new volumes, each in its own grid, with a trained U-Net."""
+    from hpkern.cli.scans import segment_scans
     from hpkern.recipes.segmentation.predict import TrainedUNet
 
     network = TrainedUNet(run, model, chosen_device(cpu))
-    labels = network(volume)
-    outputs.write(out, lambda draft: write_volume(draft, labels))
-    typer.echo(f"Wrote {out}, labelled by {network.name}")
+    segment_scans(network, images, out, labels, force, overwrite)

@@ -1,4 +1,4 @@
-"""`hpkern demo`: the segmentation recipe's quick preset, one picture, and the layer's speed."""
+"""`hpkern demo`: the segmentation recipe's quick preset, one picture, and the pool's speed."""
 
 import contextlib
 import itertools
@@ -18,9 +18,9 @@ TIMED = pool.Problem((1, 32, 80, 96, 112))
 def run(picture: Path, steps: int, overwrite: bool) -> None:
     check_suffix(picture, PLOT_SUFFIXES)
     outputs = Outputs([picture], overwrite=overwrite)
-    settings = Settings.combine("quick", steps=steps, accelerator="cpu")
+    settings = Settings.combine("quick", steps=steps, compare_stock=True, accelerator="cpu")
     folder = _free_folder(picture, settings)
-    print("Training MONAI's BasicUNet with max pooling, then after swap_pooling")
+    print("Training a U-Net as it is, after accelerate, and after swap_pooling too")
     figure = pictures(train(settings, folder), folder)
     figure.supxlabel(CREDIT, fontsize="x-small")
     outputs.write(picture, lambda draft: figure.savefig(draft, bbox_inches="tight"))

@@ -18,7 +18,7 @@ def test_no_slice_is_in_two_parts():
     assert len(slices) == len(set(slices))
 
 
-def test_trains_both_networks_and_saves_a_picture(tmp_path, monkeypatch):
+def test_trains_three_networks_and_saves_a_picture(tmp_path, monkeypatch):
     thin = {"train": [(60, 64)], "validation": [(80, 82)], "test": [(120, 122)]}
     monkeypatch.setattr(data, "_MNI152_SLABS", thin)
     brain = [each[60:120, :, 60:120] for each in mni152.load()]
@@ -31,14 +31,16 @@ def test_trains_both_networks_and_saves_a_picture(tmp_path, monkeypatch):
     result = invoke("demo --steps 1 --out", picture)
     assert result.exit_code == 0, result.stderr
     pools = json.loads((tmp_path / "demo-run2/results.json").read_text())["pools"]
-    assert list(pools) == ["max", "bpca"]
+    assert list(pools) == ["max-stock", "max", "bpca"]
     assert "Test Dice" in result.stdout and "forward + backward" in result.stdout
+    assert "With hpkern.accelerate" in result.stdout
     assert Image.open(picture).width > 1000
     assert "--overwrite" in invoke("demo --out", picture).stderr
 
 
 @pytest.mark.slow
-def test_both_networks_learn_the_tissues(tmp_path):
+def test_all_networks_learn_the_tissues(tmp_path):
     assert invoke("demo --out", tmp_path / "demo.png").exit_code == 0
     pools = json.loads((tmp_path / "demo-run1/results.json").read_text())["pools"]
     assert all(min(pool["dice_by_label"]) > 0.85 for pool in pools.values())
+    assert abs(pools["max"]["gain"]["value"]) < 0.02

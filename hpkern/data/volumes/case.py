@@ -1,10 +1,11 @@
 """A data set of volumes as a list of files, which are read only when needed."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from hpkern.data.volumes.files import read_channels, read_labels
+from hpkern.data.volumes.formats import files_of
 from hpkern.data.volumes.grid import Grid
 from hpkern.data.volumes.volume import Volume
 
@@ -41,6 +42,12 @@ class Case:
         if self.labels is None:
             return None
         return read_labels(self.labels, self.items[1], (self.image, grid) if grid else None)
+
+
+def files_read_for(cases: Iterable[Case]) -> list[Path]:
+    """Their images and label maps, with any DICOM slices and files of voxels."""
+    named = (file for case in cases for file in (*case.image_files, case.labels) if file)
+    return [file for each in named for file in files_of(each)]
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ MAX_LABELS = 255
 _MAX_PROBLEMS_SHOWN = 50
 _MAX_READERS = 4  # each holds a whole case in memory
 
-Measure = Callable[[Volume, Volume | None], Any]
+Measure = Callable[[Volume, Volume], Any]
 """Takes a case's image and labels, and keeps something small of them."""
 
 
@@ -35,7 +35,7 @@ class Survey:
     """The ids of all label maps, sorted and without the background's 0 or the ignore label."""
     contents: Contents = field(default_factory=dict)
     measures: Mapping[str, Any] = field(default_factory=dict)
-    """What the `measure` of `check_volumes` gave for each case, by its name."""
+    """What the `measure` of `check_volumes` gave for each labelled case, by its name."""
     notes: tuple[str, ...] = ()
     """What a user should know about how the data were read."""
 
@@ -133,7 +133,7 @@ def _inspect(case: Case, measure: Measure | None) -> _Findings:
             )
         found.label_ids = ids[: MAX_LABELS + 1]
         found.contents[f"label map of {case.name}"] = content_of(case.labels, labels.values.numpy())
-    if measure and not found.problems:
+    if measure and labels and not found.problems:
         found.measured = measure(image, labels)
     return found
 

@@ -170,6 +170,7 @@ class Training:
         except (LookupError, TypeError, ValueError, RuntimeError) as error:
             raise ValueError(f"{self.checkpoint} is not of this training. {remedy}") from error
         vars(self.history).update(history)
+        _match_layouts(self.optimizer)
 
     def _weights_are_finite(self) -> bool:
         return all(weight.isfinite().all() for weight in self.task.parameters())
@@ -179,6 +180,14 @@ class Training:
             f"{self.name} diverged by step {self.task.step}: its results are not finite. "
             "Lower the learning rate, in a new run folder"
         )
+
+
+def _match_layouts(optimizer: torch.optim.Optimizer) -> None:
+    """A fused optimiser ignores strides, and a checkpoint's weights may have been channels-last."""
+    for weight, state in optimizer.state.items():
+        for name, value in state.items():
+            if isinstance(value, Tensor) and value.dim() > 1 and value.shape == weight.shape:
+                state[name] = torch.empty_like(weight, dtype=value.dtype).copy_(value)
 
 
 def _means(rows: list[dict[str, float]]) -> dict[str, float]:

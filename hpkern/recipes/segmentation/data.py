@@ -1,7 +1,8 @@
 """The cases of a segmentation run, and the random patches that it trains on."""
 
+import functools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,6 +15,9 @@ from hpkern.data.volumes import Volume, check_volumes, find_volumes, resample, s
 from hpkern.data.volumes.cache import CaseCache
 from hpkern.data.volumes.case import Case as FileCase
 from hpkern.data.volumes.survey import Survey
+from hpkern.recipes.runner.folder import FORMAT
+from hpkern.recipes.segmentation.familiar import Seen
+from hpkern.recipes.segmentation.intensities import CaseValues, Histogram, describe, fit_channels
 from hpkern.recipes.segmentation.network import MIN_PATCH, PATCH_STEP
 from hpkern.recipes.segmentation.segmenter import Segmenter
 from hpkern.recipes.segmentation.settings import Settings
@@ -44,37 +48,45 @@ class Data:
     label_names: list[str]
     """The name of each class but the background."""
     segmenter: Segmenter
+    seen: Seen
     contents: Contents
     skipped: Sequence[Path] = ()
-    note: str = ""
+    notes: Sequence[str] = ()
 
 
-def load(settings: Settings) -> Data:
-    """Find, check and split the cases, and choose the spacing and the patch."""
+def load(settings: Settings, run_format: int = FORMAT) -> Data:
+    """Find, check and split the cases, and choose the spacing, the patch and any CT window."""
     if settings.data is None:
-        return _mni152(settings)
+        return _mni152(settings, run_format)
     found = find_volumes(settings.data, settings.one_row_per_subject)
-    shares = settings.validation_share, settings.test_share
-    survey = check_volumes(found, need_labels=True)
-    parts = split_volumes(found, settings.seed, *shares)
-    names = [found.label_names.get(each, f"label {each}") for each in survey.label_ids]
-    return Data(parts, names, _segmenter(settings, survey), survey.contents, found.skipped)
-
-
-def _segmenter(settings: Settings, survey: Survey) -> Segmenter:
-    spacing = (settings.spacing,) * 3 if settings.spacing else survey.spacing
-    steps = np.round(np.median(survey.shapes(spacing), axis=0) / PATCH_STEP)
-    patch = (PATCH_STEP * steps).clip(MIN_PATCH, settings.patch).astype(int)
-    segmenter = Segmenter(spacing, tuple(patch.tolist()), (0, *survey.label_ids))
+    measure = functools.partial(CaseValues.of, ignore_label=found.ignore_label)
+    survey = check_volumes(found, need_labels=True, allow_channels=True, measure=measure)
+    parts = split_volumes(found, settings.seed, settings.validation_share, settings.test_share)
+    segmenter = _segmenter(settings, survey, run_format)
+    if run_format > 1:
+        training = [survey.measures[case.name] for case in parts["train"]]
+        channels = fit_channels(training, found.channel_names, settings.modality)
+        segmenter = replace(segmenter, channels=channels, ignore_label=found.ignore_label)
     for name, grid in survey.grids.items():
         try:
             segmenter.working_grid(grid)
         except ValueError as error:
             raise ValueError(f"the case {name} is too large: {error}") from None
-    return segmenter
+    names = [found.label_names.get(each, f"label {each}") for each in survey.label_ids]
+    histograms = [survey.measures[case.name].histograms for case in found.cases]
+    seen = Seen.of(list(survey.grids.values()), histograms)
+    notes = [*survey.notes, describe(segmenter.channels)]
+    return Data(parts, names, segmenter, seen, survey.contents, found.skipped, notes)
 
 
-def _mni152(settings: Settings) -> Data:
+def _segmenter(settings: Settings, survey: Survey, run_format: int) -> Segmenter:
+    spacing = (settings.spacing,) * 3 if settings.spacing else survey.spacing
+    steps = np.round(np.median(survey.shapes(spacing), axis=0) / PATCH_STEP)
+    patch = (PATCH_STEP * steps).clip(MIN_PATCH, settings.patch).astype(int)
+    return Segmenter(spacing, tuple(patch.tolist()), (0, *survey.label_ids), format=run_format)
+
+
+def _mni152(settings: Settings, run_format: int) -> Data:
     from hpkern.data import mni152  # nilearn takes a second to import
 
     brain = mni152.load()
@@ -85,12 +97,14 @@ def _mni152(settings: Settings) -> Data:
 
     slabs = {part: [slab(*each) for each in ranges] for part, ranges in _MNI152_SLABS.items()}
     grids = {each.name: each.image.grid for part in slabs.values() for each in part}
-    segmenter = _segmenter(settings, Survey(grids, (1, 2)))
+    segmenter = _segmenter(settings, Survey(grids, (1, 2)), run_format)
+    whole = Volume(brain[0], np.eye(4))
+    seen = Seen.of([whole.grid, *grids.values()], [[Histogram.of(whole.values)]])
     note = (
         "Without --data, the cases are slabs of one average brain, labelled by its own tissue "
         f"maps. This shows that the recipe works, and cannot rank the pools. {mni152.CREDIT}."
     )
-    return Data(slabs, list(mni152.CLASSES[1:]), segmenter, {}, note=note)
+    return Data(slabs, list(mni152.CLASSES[1:]), segmenter, seen, {}, notes=[note])
 
 
 class Patches:
@@ -108,7 +122,7 @@ class Patches:
     def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
         image, classes, centres = self.prepared[index]
         patch = torch.tensor(self.segmenter.patch)
-        room = torch.tensor(image.shape) - patch  # the largest corner that keeps the patch inside
+        room = torch.tensor(classes.shape) - patch  # the largest corner that keeps the patch inside
         low, high = torch.zeros_like(room), room
         if centres and _chance(0.5):
             centre = _pick(_pick(centres))
@@ -117,28 +131,39 @@ class Patches:
                 (centre - patch // 4).clamp(low, room),
             )
         corner = low + (torch.rand(3) * (high - low + 1)).long()
-        box = (None, *map(slice, corner.tolist(), (corner + patch).tolist()))
-        image, classes = image[box], classes[box]
+        box = (slice(None), *map(slice, corner.tolist(), (corner + patch).tolist()))
+        image, classes = image[box], classes[None][box]
         if self.settings.mirror and _chance(0.5):
             image, classes = image.flip(1), classes.flip(1)
         if self.settings.augment:
-            gain, gamma = torch.empty(2).uniform_(-0.15, 0.15).exp()
+            gain, gamma = torch.empty(2, len(image), 1, 1, 1).uniform_(-0.15, 0.15).exp()
             image = gain * image**gamma
         return image, classes
 
     def _prepare(self, case: Case) -> tuple[Tensor, Tensor, list[Tensor]]:
-        """The image, each voxel's class, and some voxels of each class that is present."""
+        """The image, each voxel's class, and some voxels of each class that is present.
+
+        Voxels with the ignore label get the class after the last.
+        """
         image, truth = case.read()
         assert truth is not None
         prepared = self.segmenter.prepare(image)
         ids = resample(truth, prepared.grid).values.int().contiguous()
         known = torch.tensor(self.segmenter.label_ids, dtype=torch.int32)
         classes = torch.searchsorted(known, ids, out_int32=True).byte()
-        voxels = ((classes == each).nonzero() for each in range(1, len(known)))
-        centres = [
-            each[:: len(each) // _CENTRES_PER_CLASS + 1].clone() for each in voxels if len(each)
-        ]
-        return prepared.values.contiguous(), classes, centres
+        if self.segmenter.ignore_label is not None:
+            classes.masked_fill_(ids == self.segmenter.ignore_label, len(known))
+        return prepared.values, classes, _centres(classes, len(known))
+
+
+def _centres(classes: Tensor, count: int) -> list[Tensor]:
+    """The indices (n, 3) of some voxels of each class below `count` but the background."""
+    flat = classes.flatten()
+    labelled = flat.nonzero()[:, 0]
+    in_order, order = flat[labelled].sort(stable=True)
+    by_class = labelled[order].split(in_order.bincount(minlength=1).tolist())[1:count]
+    chosen = (each[:: len(each) // _CENTRES_PER_CLASS + 1] for each in by_class if len(each))
+    return [torch.stack(torch.unravel_index(each, classes.shape), 1) for each in chosen]
 
 
 def _chance(probability: float) -> bool:

@@ -1,5 +1,6 @@
 """The report of a segmentation run."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -7,8 +8,14 @@ import matplotlib
 import numpy as np
 import torch
 from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+from torch import Tensor
 
 from hpkern.recipes.reporting.page import Block, Plot, Section, Table
+from hpkern.recipes.segmentation.summary import arm_of
+
+_PICTURED_CASES = 4
+_LEGEND_COLUMNS = 5
 
 
 def sections(results: dict[str, Any], folder: Path) -> list[Section]:
@@ -18,8 +25,14 @@ def sections(results: dict[str, Any], folder: Path) -> list[Section]:
         Table(("Label", *pools), list(by_label), "Mean test Dice."),
         Plot(_cases(pools), "Each test case's Dice, averaged over the seeds."),
     ]
-    shown = Plot(pictures(results, folder), "The first test cases, under the first seed.")
-    return [_summary(results), Section("Labels and cases", details), Section("Pictures", [shown])]
+    shown = Plot(
+        pictures(results, folder), "The test cases of the lowest Dice, under the first seed."
+    )
+    return [
+        _summary(results),
+        Section("Labels and cases", details),
+        Section("Worst cases", [shown]),
+    ]
 
 
 def _summary(results: dict[str, Any]) -> Section:
@@ -50,7 +63,20 @@ def _summary(results: dict[str, Any]) -> Section:
         f"{'×'.join(f'{each:.3g}' for each in segmenter['spacing'])} mm."
     )
     table = Table(("Pool", *estimates.values(), "HD95, mm", "ms per step"), rows, caption)
-    return Section("Summary", [*filter(None, [results["note"]]), data, table])
+    return Section("Summary", [results["note"], data, table, *_gain_in_time(pools)])
+
+
+def _gain_in_time(pools: dict[str, Any]) -> list[str]:
+    """A sentence on hpkern.accelerate, if the run compares it with stock PyTorch."""
+    baseline = next(iter(pools))
+    if not baseline.endswith("-stock"):
+        return []
+    stock, ours = pools[baseline], pools[baseline.removesuffix("-stock")]
+    gain = stock["seconds_per_step"] / ours["seconds_per_step"]
+    return [
+        f"With hpkern.accelerate, the same network trained {gain:.1f}× as fast, "
+        f"to a Dice of {ours['dice']['value']:.3f} against {stock['dice']['value']:.3f}."
+    ]
 
 
 def _cases(pools: dict[str, Any]) -> Figure:
@@ -66,31 +92,65 @@ def _cases(pools: dict[str, Any]) -> Figure:
 
 
 def pictures(results: dict[str, Any], folder: Path) -> Figure:
-    """A row for each pictured case: its image, its labels, and what each pool found."""
+    """A row for each of the worst cases: its image, its labels, and what each pool found."""
     trainings = results["trainings"][: len(results["pools"])]
     tested = [
         torch.load(folder / each["name"] / "test.pt", weights_only=True) for each in trainings
     ]
-    shown = [index for index, case in enumerate(tested[0]) if case["slices"]]
-    columns = 2 + len(trainings)
-    side = min(2.8, 11 / columns)
-    figure = Figure(figsize=(side * columns, side * len(shown) + 0.3), layout="constrained")
-    label_ids = results["segmenter"]["label_ids"]
-    for index, row in zip(shown, figure.subplots(len(shown), columns, squeeze=False), strict=True):
-        first = tested[0][index]["slices"]
-        panels = [(results["test"][index]["case"], None), ("labels", first["truth"])]
-        for training, cases in zip(trainings, tested, strict=True):
-            dice = torch.tensor(cases[index]["dice"]).nanmean()
-            panels.append((f"{training['pool']}: Dice {dice:.3f}", cases[index]["slices"]["found"]))
-        for axes, (title, labels) in zip(row, panels, strict=True):
-            axes.imshow(first["image"].numpy(), cmap="gray", vmin=0, vmax=1, aspect=first["aspect"])
+    by_case = list(zip(*tested, strict=True))
+    dice = torch.tensor([[each["dice"] for each in case] for case in by_case]).nanmean(2)
+    # A training that was tested in format 1 kept the slices of only a few cases.
+    worst_first = dice.nanmean(1).nan_to_num(1).argsort(stable=True).tolist()
+    shown = [i for i in worst_first if all(each["slices"] for each in by_case[i])][:_PICTURED_CASES]
+    rows: list[list[tuple[str, Any]]] = [
+        [
+            (results["test"][index]["case"], None),
+            ("labels", by_case[index][0]["slices"]["truth"]),
+            *(
+                (f"{arm_of(training)}: Dice {score:.3f}", each["slices"]["found"])
+                for training, each, score in zip(
+                    trainings, by_case[index], dice[index], strict=True
+                )
+            ),
+        ]
+        for index in shown
+    ]
+    colours = _colours([labels for row in rows for _, labels in row[1:]])
+    side, legend_rows = min(2.8, 11 / len(rows[0])), math.ceil(len(colours) / _LEGEND_COLUMNS)
+    height = side * len(rows) + 0.4 + 0.25 * legend_rows
+    figure = Figure(figsize=(side * len(rows[0]), height), layout="constrained")
+    grid = figure.subplots(len(rows), len(rows[0]), squeeze=False)
+    for index, row, all_axes in zip(shown, rows, grid, strict=True):
+        image, aspect = (by_case[index][0]["slices"][key] for key in ("image", "aspect"))
+        for axes, (title, labels) in zip(all_axes, row, strict=True):
+            axes.imshow(image.float().numpy(), cmap="gray", vmin=0, vmax=1, aspect=aspect)
             if labels is not None:
-                axes.imshow(_coloured(labels.numpy(), label_ids), aspect=first["aspect"])
+                axes.imshow(_coloured(labels.numpy(), colours), aspect=aspect)
             axes.set_title(title, fontsize=10)
             axes.set_axis_off()
+    names = dict(zip(results["segmenter"]["label_ids"][1:], results["labels"], strict=True))
+    if colours:
+        swatches = [Patch(color=tuple(colour)) for colour in colours.values()]
+        labels = [names[label] for label in colours]
+        figure.legend(
+            swatches, labels, loc="outside upper center", ncols=_LEGEND_COLUMNS, frameon=False
+        )
     return figure
 
 
-def _coloured(labels: np.ndarray, label_ids: list[int]) -> np.ndarray:
-    classes = np.searchsorted(label_ids, labels)
-    return matplotlib.colormaps["tab10"]((classes - 1) % 10, alpha=np.where(classes > 0, 0.65, 0))
+def _colours(maps: list[Tensor]) -> dict[int, np.ndarray]:
+    """A colour of its own for each label that these slices show."""
+    ids = sorted({label for each in maps for label in each.unique().tolist()} - {0})
+    if len(ids) <= 10:
+        return dict(zip(ids, matplotlib.colormaps["tab10"](range(len(ids))), strict=True))
+    # Steps of the golden ratio keep neighbouring ids, which are often neighbours, far apart.
+    return dict(
+        zip(ids, matplotlib.colormaps["turbo"](np.arange(len(ids)) * 0.618 % 1), strict=True)
+    )
+
+
+def _coloured(labels: np.ndarray, colours: dict[int, np.ndarray]) -> np.ndarray:
+    rgba = np.zeros((*labels.shape, 4))
+    for label, colour in colours.items():
+        rgba[labels == label] = (*colour[:3], 0.65)
+    return rgba

@@ -2,7 +2,7 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from hpkern.recipes.settings import Distinct, Presets, VolumeSettings
+from hpkern.recipes.settings import Distinct, Presets, Several, VolumeSettings
 
 Pool = Literal["max", "avg", "bpca", "bpca-running"]
 Share = Annotated[float, Field(gt=0, lt=1)]
@@ -46,10 +46,17 @@ class Settings(VolumeSettings):
     patches."""
     spacing: Annotated[float, Field(ge=1e-4, le=100)] | None = None
     """The voxel size that the network sees, in mm. By default it is the median along each axis."""
+    modality: Several[Literal["auto", "ct", "other"]] = ("auto",)
+    """For all channels, or for each. ct keeps the units, with one window for the set, and other
+    scales each image alone. auto goes by the data set's name for the channel, or by its values."""
     width: Annotated[int, Field(ge=1, le=256)] = 16
     """The number of channels at full resolution."""
     norm: Literal["group", "instance", "batch"] = "group"
     """The kind of the U-Net's normalisation layers."""
+    accelerate: bool = True
+    """Use hpkern.accelerate, which gives the same network sooner and in less memory."""
+    compare_stock: bool = False
+    """Also train the first kind of pooling without hpkern.accelerate, as the baseline."""
     augment: bool = True
     """Vary each patch's brightness and gamma."""
     mirror: bool = False

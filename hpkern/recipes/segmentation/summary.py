@@ -11,9 +11,9 @@ from hpkern.metrics.intervals import bootstrap_over_runs, t_interval
 
 def compare_pools(trainings: list[dict[str, Any]], subjects: Sequence[str]) -> dict[str, Any]:
     """A case's Dice is the mean over its labels; a label that both maps lack (NaN) is skipped."""
-    pools = {}
-    baseline = _stack(trainings, trainings[0]["pool"], "dice").nanmean(2)
-    for pool in dict.fromkeys(each["pool"] for each in trainings):
+    pools, arms = {}, list(dict.fromkeys(map(arm_of, trainings)))
+    baseline = _stack(trainings, arms[0], "dice").nanmean(2)
+    for pool in arms:
         dice = _stack(trainings, pool, "dice")  # seed, case, label
         by_case = dice.nanmean(2)
         pools[pool] = {
@@ -29,8 +29,13 @@ def compare_pools(trainings: list[dict[str, Any]], subjects: Sequence[str]) -> d
     return pools
 
 
+def arm_of(training: dict[str, Any]) -> str:
+    """Its kind of pooling, or that with "-stock" for the baseline of `--compare-stock`."""
+    return f"{training['pool']}-stock" if training.get("is_stock_baseline") else training["pool"]
+
+
 def _stack(trainings: list[dict[str, Any]], pool: str, key: str) -> Tensor:
-    values = [each[key] for each in trainings if each["pool"] == pool]
+    values = [each[key] for each in trainings if arm_of(each) == pool]
     return torch.tensor(values, dtype=torch.float64)
 
 

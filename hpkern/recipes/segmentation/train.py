@@ -4,37 +4,50 @@ import dataclasses
 import functools
 import math
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from monai.losses import DiceCELoss
 from torch import Tensor
 
 from hpkern.data.tables import write_csv
-from hpkern.data.volumes import Volume, normalize, resample
+from hpkern.data.volumes import Volume, resample
 from hpkern.metrics import overlap
-from hpkern.recipes.runner import Plan, Run, Task, open_run, seeded
+from hpkern.nn.loss import DiceCELoss
+from hpkern.recipes.runner import Plan, Run, Task, first_format, open_run, seeded
 from hpkern.recipes.segmentation import data as cases
 from hpkern.recipes.segmentation import report
-from hpkern.recipes.segmentation.network import unet
+from hpkern.recipes.segmentation.network import UNet, unet
 from hpkern.recipes.segmentation.settings import Settings
 from hpkern.recipes.segmentation.summary import compare_pools
 
-_PICTURED_CASES = 4
+_PICTURE_SIDE = 192  # every test case keeps a slice, until it is known which are the worst
 _WARM_UP_SHARE = 0.05
+
+
+class Arm(NamedTuple):
+    name: str
+    pool: str
+    accelerated: bool
 
 
 class Segmentation(Task):
     """Validation and test batches hold the indices of cases, which are labelled whole."""
 
-    def __init__(self, settings: Settings, data: cases.Data, pool: str) -> None:
-        super().__init__(unet(len(data.segmenter.label_ids), settings.width, settings.norm, pool))
-        self.settings, self.data, self.label_ids = settings, data, data.segmenter.label_ids[1:]
-        self.loss = DiceCELoss(to_onehot_y=True, softmax=True)
+    network: UNet
+
+    def __init__(self, settings: Settings, data: cases.Data, arm: Arm) -> None:
+        channels, classes = len(data.segmenter.channels), len(data.segmenter.label_ids)
+        super().__init__(
+            unet(classes, settings.width, settings.norm, arm.pool, channels, arm.accelerated)
+        )
+        self.settings, self.data, self.segmenter = settings, data, data.segmenter
+        self.loss = DiceCELoss(
+            ignore_index=None if data.segmenter.ignore_label is None else classes
+        )
 
     def training_step(self, batch: list[Tensor]) -> Tensor:
-        return self.loss(self.network(batch[0]).float(), batch[1])
+        return self.loss(self.network(batch[0]), batch[1])
 
     def optimizer(self) -> torch.optim.Optimizer:
         return torch.optim.Adam(self.parameters(), self.settings.learning_rate, fused=True)
@@ -45,54 +58,62 @@ class Segmentation(Task):
 
     def validation_step(self, batch: Tensor) -> list[dict[str, float]]:
         _, truth, found = self._segment(self.data.parts["validation"][int(batch)])
-        dice = torch.tensor(overlap.dice(found.values, truth.values, self.label_ids))
+        maps = self.segmenter.annotated(found, truth)
+        dice = torch.tensor(overlap.dice(*maps, self.segmenter.label_ids[1:]))
         return [{"error": 1 - dice.nanmean().nan_to_num(1).item()}]  # NaN if both are empty
 
     def test_step(self, batch: Tensor) -> list[dict[str, Any]]:
         image, truth, found = self._segment(self.data.parts["test"][int(batch)])
-        maps = found.values, truth.values, self.label_ids
-        scores = {"dice": overlap.dice(*maps), "hd95": overlap.hd95(*maps, truth.grid.spacing)}
-        pictured = int(batch) < _PICTURED_CASES
-        return [{**scores, "slices": _slices(image, truth, found) if pictured else None}]
+        annotated = truth.with_values(self.segmenter.annotated(found, truth)[1])
+        slices = _slices(self.segmenter.scale(image, 0), annotated, found)
+        return [{**self.segmenter.score(found, truth), "slices": slices}]
 
     def _segment(self, case: cases.Case) -> tuple[Volume, Volume, Volume]:
         image, truth = case.read()
         assert truth is not None
-        return image, truth, self.data.segmenter.segment(self.network, image)
+        return image, truth, self.segmenter.segment(self.network, image)
 
 
 def train(settings: Settings, out: Path) -> dict[str, Any]:
-    data = cases.load(settings)
+    data = cases.load(settings, first_format(out))
     splits = {
         part: [{"case": case.name, "subject": case.subject} for case in members]
         for part, members in data.parts.items()
     }
     segmenter = dataclasses.asdict(data.segmenter)
     described = {**splits, "segmenter": segmenter}
-    with open_run(settings, out, described, data.contents, data.skipped) as run:
+    with open_run(settings, out, described, data.contents, data.skipped, data.notes) as run:
         patches = cases.Patches(data.parts["train"], data.segmenter, settings, run.scratch)
         seeds = range(settings.seed, settings.seed + settings.repeats)
-        arm = functools.partial(_train_and_test, run, settings, data, patches)
-        trainings = [arm(pool, seed) for seed in seeds for pool in settings.pool]
+        train_and_test = functools.partial(_train_and_test, run, settings, data, patches)
+        trainings = [train_and_test(arm, seed) for seed in seeds for arm in _arms(settings)]
         results = {
-            "note": data.note,
+            "note": " ".join(data.notes),
             "segmenter": segmenter,
             "labels": data.label_names,
             "cases": {part: len(members) for part, members in splits.items()},
             "test": splits["test"],
             "pools": compare_pools(trainings, [case["subject"] for case in splits["test"]]),
             "trainings": trainings,
+            "seen": dataclasses.asdict(data.seen),
         }
         run.write("scores.csv", lambda path: _write_scores(path, results))
         return run.finish(results, report.sections)
 
 
+def _arms(settings: Settings) -> list[Arm]:
+    arms = [Arm(pool, pool, settings.accelerate) for pool in settings.pool]
+    if settings.compare_stock:
+        arms.insert(0, Arm(f"{settings.pool[0]}-stock", settings.pool[0], accelerated=False))
+    return arms
+
+
 def _train_and_test(
-    run: Run, settings: Settings, data: cases.Data, patches: cases.Patches, pool: str, seed: int
+    run: Run, settings: Settings, data: cases.Data, patches: cases.Patches, arm: Arm, seed: int
 ) -> dict[str, Any]:
-    name = f"{pool}/seed{seed}"
+    name = f"{arm.name}/seed{seed}"
     with seeded(seed):
-        task = Segmentation(settings, data, pool)
+        task = Segmentation(settings, data, arm)
     plan = Plan(
         patches,
         settings.steps,
@@ -108,7 +129,8 @@ def _train_and_test(
     tested = run.cached(f"{name}/test", lambda: run.evaluate(task, indices, task.test_step))
     return {
         "name": name,
-        "pool": pool,
+        "pool": arm.pool,
+        "is_stock_baseline": arm.name != arm.pool,
         "validation_dice": 1 - record["best_error"],
         "seconds_per_step": record["seconds_per_step"],
         "dice": [case["dice"] for case in tested],
@@ -119,13 +141,16 @@ def _train_and_test(
 def _slices(image: Volume, truth: Volume, found: Volume) -> dict[str, Any]:
     """The slice to picture: the one with most labels along the shortest axis, turned upright."""
     grid = image.grid.canonical()
-    volumes = {"image": normalize(image), "truth": truth, "found": found}
+    volumes = {"image": image, "truth": truth, "found": found}
     values = {name: resample(volume, grid).values for name, volume in volumes.items()}
     axis = int(np.multiply(grid.shape, grid.spacing).argmin())
     index = int((values["truth"] > 0).movedim(axis, 0).sum((1, 2)).argmax())
     across, up = np.delete(grid.spacing, axis).tolist()
-    planes = {name: each.select(axis, index).T.flip(0) for name, each in values.items()}
-    return {**planes, "aspect": up / across}
+    step = math.ceil(np.delete(grid.shape, axis).max() / _PICTURE_SIDE)
+    planes = {
+        name: each.select(axis, index)[::step, ::step].T.flip(0) for name, each in values.items()
+    }
+    return {**planes, "image": planes["image"].half(), "aspect": up / across}
 
 
 def _write_scores(path: Path, results: dict[str, Any]) -> None:

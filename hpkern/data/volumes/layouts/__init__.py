@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from hpkern.data.folders import unused_files
 from hpkern.data.subjects import spelt_alike
-from hpkern.data.volumes.case import Case, VolumeSet
-from hpkern.data.volumes.formats import FORMATS, files_of
+from hpkern.data.volumes.case import Case, VolumeSet, files_read_for
+from hpkern.data.volumes.formats import FORMATS
 from hpkern.data.volumes.layouts import dataset_json, folders, table
 
 
@@ -56,8 +56,7 @@ def find_volumes(path: Path, one_row_per_subject: bool = False) -> VolumeSet:
             f"person has two rows.{unused}"
         )
     cases = [*found.cases, *filter(None, [found.atlas])]
-    named = [file for case in cases for file in (*case.image_files, case.labels) if file]
-    skipped = unused_files([path], [*sources, *(file for each in named for file in files_of(each))])
+    skipped = unused_files([path], [*sources, *files_read_for(cases)])
     return dataclasses.replace(_with_one_spelling(found, cases), skipped=tuple(skipped))
 
 

@@ -115,13 +115,11 @@ def _entry(path: Path, record: dict[str, Any], part: str | None = None) -> _Entr
 
 def _with_numbered_channels(case: Case) -> Case:
     """nnU-Net 1 lists a.nii.gz, and means a_0000.nii.gz, a_0001.nii.gz and so on."""
-    if case.image.exists() or case.more_channels:
+    stem = stem_of(case.image)
+    first = case.image.with_name(f"{stem}_0000{case.image.name.removeprefix(stem)}")
+    if case.image.exists() or not first.exists():
         return case
-    stem, files = stem_of(case.image), list[Path]()
-    suffix = case.image.name.removeprefix(stem)
-    while (file := case.image.with_name(f"{stem}_{len(files):04}{suffix}")).exists():
-        files.append(file)
-    return replace(case, image=files[0], more_channels=tuple(files[1:])) if files else case
+    return replace(case, image=first, more_channels=folders.later_channels(first))
 
 
 def _records(path: Path, listing: dict, key: str, needed: list[str]) -> Iterator[dict[str, Any]]:

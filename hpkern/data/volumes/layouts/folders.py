@@ -3,7 +3,7 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -22,7 +22,6 @@ _LABEL_FOLDER = re.compile(r"(labels?|masks?|segs?|segmentations?)(tr|ts|val?)?"
 # These folders hold many volumes of one subject: neurite's OASIS, then FreeSurfer's output.
 _KNOWN_NAMES = (("aligned_norm", "aligned_seg35"), ("norm", "aseg"))
 _SELF_CONTAINED = (".npz", ".pkl")
-_NUMBERED_CHANNEL = re.compile(r"(.+)_(\d{4})")
 
 
 def find(data: Path) -> list[Path]:
@@ -35,11 +34,12 @@ def read(root: Path) -> VolumeSet:
     more_channels: dict[Path, tuple[Path, ...]] = {}
     for images, labels in _groups(root):
         # Numbered files are channels only if one label map bears their common name.
-        labelled = {stem_of(each) for each in labels}
-        for name, (first, *others) in numbered_channels(images).items():
-            if others and name in labelled:
-                more_channels[first] = tuple(others)
-                problems += missing_channels([first, *others])
+        labelled = {
+            name for each in labels for name in (stem_of(each), case_part_of(stem_of(each)))
+        }
+        for image in images:
+            if stem_of(image).endswith("_0000") and stem_of(image)[:-5] in labelled:
+                more_channels[image] = later_channels(image)
         later = {file for image in images for file in more_channels.get(image, ())}
         labels_of |= match([each for each in images if each not in later], labels, problems)
     images = sorted(labels_of)
@@ -103,21 +103,20 @@ def is_label_map(path: Path, root: Path) -> bool:
     return twins[-1].re is _LABEL_FOLDER if twins else bool(_LABEL_WORD.search(stem_of(path)))
 
 
-def numbered_channels(images: Sequence[Path]) -> dict[str, list[Path]]:
-    """nnU-Net's a_0000, a_0001 and so on, in order, by the name a. All lie in one folder."""
-    found = defaultdict(list)
-    for image in sorted(images):
-        if numbered := _NUMBERED_CHANNEL.fullmatch(stem_of(image)):
-            found[numbered[1]].append(image)
-    return found
+def later_channels(first: Path) -> tuple[Path, ...]:
+    """For nnU-Net's a_0000.nii, the files a_0001.nii, a_0002.nii and so on that exist."""
+    stem, found = stem_of(first), list[Path]()
+    while stem.endswith("_0000"):
+        file = first.with_name(f"{stem[:-4]}{len(found) + 1:04}{first.name.removeprefix(stem)}")
+        if not file.exists():
+            break
+        found.append(file)
+    return tuple(found)
 
 
-def missing_channels(files: Sequence[Path]) -> list[str]:
-    """A fault if the numbers of these files do not count up from 0000."""
-    numbers = [stem_of(file)[-4:] for file in files]
-    if numbers == [f"{number:04}" for number in range(len(files))]:
-        return []
-    return [f"the channels beside {files[0]} must count up from 0000, got {', '.join(numbers)}"]
+def case_part_of(stem: str) -> str:
+    """A file's name without the words that say whether it is an image or a label map."""
+    return _bare(_LABEL_WORD.sub("", stem))
 
 
 def _twin_folder(name: str) -> re.Match[str] | None:
