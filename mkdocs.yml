@@ -25,6 +25,7 @@ nav:
   - index.md
   - Kernels:
       - accelerate.md
+      - nnunet.md
       - unet.md
       - layers.md
       - bpca.md

@@ -15,6 +15,7 @@ from hpkern.cli import (
     check,
     demo,
     explain,
+    nnunet,
     register,
     segment,
     stain,
@@ -62,3 +63,4 @@ bench.app.command()(bench_spatial.ncc)
 app.add_typer(train.app, name="train")
 app.add_typer(bench.app, name="bench")
 app.add_typer(stain.app, name="stain")
+app.add_typer(nnunet.app, name="nnunet")

@@ -1,0 +1,1 @@
+"""hpkern inside other frameworks."""
