@@ -15,16 +15,16 @@ int64_t even_chunks(const Launch& launch, const Tensor& x) {
 // voxel's additions, so it must not depend on the threads.
 template <class R>
 int64_t overlapping_chunks(const Windows& x, const Packing<R>& packing) {
-  int64_t slots = 1, reach = 0;  // in slots
+  int64_t strips = 1, reach = 0;  // in strips
   for (int index = 0; index < 4; ++index) {
     const Windows::Axis& axis = x.axes[index];
     const int64_t count = x.size[1 + index], blocks = index == 3 ? packing.blocks : 1;
     const int64_t windows = std::min((axis.kernel - 1) * axis.dilation / axis.step, count - 1);
     reach = reach * ceil_div(count, blocks) + ceil_div(windows, blocks);
-    slots *= ceil_div(count, blocks);
+    strips *= ceil_div(count, blocks);
   }
   // Rounding to whole tiles takes up to two from a chunk.
-  return std::max<int64_t>(slots / (reach + 16 * kTileSlots), 1);
+  return std::max<int64_t>(strips / (reach + 16 * kTileStrips), 1);
 }
 
 template <class T, class R = Real<T>>
@@ -35,16 +35,16 @@ struct Projector {
 
   void operator()(const Chunk& chunk) {
     projection.start(chunk.sample);
-    chunk.for_each_run(x.tiles_per_sample, true, [&](Run run) {
+    chunk.for_each_run(x.tiles_per_sample, true, [&](TileRange run) {
       for (x.start(run); x.next(); projection.finish(x)) {
-        for_each_slab(packing.lines, [&]<int Lines>(int line) { project<Lines>(line); });
+        for_each_line_group(packing.lines, [&]<int Lines>(int line) { project<Lines>(line); });
       }
     });
   }
 
   template <int Lines>
   [[gnu::noinline]] void project(int line) {
-    x.template read<T, Lines>(line, projection.template of_slab<Lines>(line));
+    x.template read<T, Lines>(line, projection.template of_line_group<Lines>(line));
   }
 };
 
@@ -60,24 +60,24 @@ class Expander {
   Expander(const Expansion& job, const Packing<R>& packing)
       : job_(job),
         packing_(packing),
-        out_(job.out, packing, kTileSlots),
-        g_(job.g, kTileSlots * packing.blocks) {
-    if (job.x) x_.emplace(job.x, packing, kTileSlots);
+        out_(job.out, packing, kTileStrips),
+        g_(job.g, kTileStrips * packing.blocks) {
+    if (job.x) x_.emplace(job.x, packing, kTileStrips);
   }
 
   void operator()(const Chunk& chunk) {
     packing_.repeat(job_.vector, chunk.sample, vector_);
     packing_.repeat(job_.offset, chunk.sample, offset_);
     packing_.repeat(job_.mean, chunk.sample, mean_);
-    packing_.repeat(job_.eigvec_grad, chunk.sample, twist_);
-    chunk.for_each_run(out_.tiles_per_sample, true, [&](Run run) {
+    packing_.repeat(job_.eigvec_grad, chunk.sample, eigvec_grad_);
+    chunk.for_each_run(out_.tiles_per_sample, true, [&](TileRange run) {
       if (x_) x_->start(run);
       for (out_.start(run); out_.next();) {
         if (x_ && x_->next()) {
-          for_each_slab(packing_.lines, [&]<int Lines>(int line) { project<Lines>(line); });
+          for_each_line_group(packing_.lines, [&]<int Lines>(int line) { project<Lines>(line); });
         }
         g_.read(out_);
-        for_each_slab(packing_.lines, [&]<int Lines>(int line) { expand<Lines>(line); });
+        for_each_line_group(packing_.lines, [&]<int Lines>(int line) { expand<Lines>(line); });
       }
     });
   }
@@ -85,25 +85,27 @@ class Expander {
  private:
   template <int Lines>
   [[gnu::noinline]] void project(int line) {
-    const Slab<R, Lines> mean(mean_, line), vector(vector_, line), eigvec_grad(twist_, line);
-    x_->template read<T, Lines>(line, [&](Slot<R> slot, const auto& x) HPKERN_INLINE_LAMBDA {
-      Vec<R> turn = eigvec_grad.dot(x, mean), score = vector.dot(x, mean);
-      if (line) turn += turns_[slot.index], score += scores_[slot.index];
-      turns_[slot.index] = turn, scores_[slot.index] = score;
+    const LineGroup<R, Lines> mean(mean_, line), vector(vector_, line),
+        eigvec_grad(eigvec_grad_, line);
+    x_->template read<T, Lines>(line, [&](Strip<R> strip, const auto& x) HPKERN_INLINE_LAMBDA {
+      Vec<R> eigvec_term = eigvec_grad.dot(x, mean), score = vector.dot(x, mean);
+      if (line) eigvec_term += eigvec_terms_[strip.index], score += scores_[strip.index];
+      eigvec_terms_[strip.index] = eigvec_term, scores_[strip.index] = score;
     });
   }
 
   template <int Lines>
   [[gnu::noinline]] void expand(int line) {
-    const Slab<R, Lines> vector(vector_, line), offset(offset_, line), eigvec_grad(twist_, line);
+    const LineGroup<R, Lines> vector(vector_, line), offset(offset_, line),
+        eigvec_grad(eigvec_grad_, line);
     const R* const g = g_.values();
     const bool has_x = x_.has_value();
-    const auto fill = [&](Slot<R> slot, Vec<R>(&out)[Lines]) HPKERN_INLINE_LAMBDA {
-      Vec<R> along = packing_.spread(g + slot.first_block);
+    const auto fill = [&](Strip<R> strip, Vec<R>(&out)[Lines]) HPKERN_INLINE_LAMBDA {
+      Vec<R> along = packing_.spread(g + strip.first_block);
       for (int i = 0; i < Lines; ++i) out[i] = offset[i];
       if (has_x) {
-        along += packing_.block_sums(turns_[slot.index]);
-        const Vec<R> score = packing_.block_sums(scores_[slot.index]);
+        along += packing_.block_sums(eigvec_terms_[strip.index]);
+        const Vec<R> score = packing_.block_sums(scores_[strip.index]);
         for (int i = 0; i < Lines; ++i) out[i] += score * eigvec_grad[i];
       }
       for (int i = 0; i < Lines; ++i) out[i] += along * vector[i];
@@ -117,8 +119,9 @@ class Expander {
   Tile<R> out_;
   std::optional<Tile<R>> x_;
   Scores<R> g_;
-  std::vector<Vec<R>> vector_, offset_, mean_, twist_;
-  Vec<R> turns_[kTileSlots], scores_[kTileSlots];  // the terms of xc . eigvec_grad and of xc . v
+  std::vector<Vec<R>> vector_, offset_, mean_, eigvec_grad_;
+  Vec<R> eigvec_terms_[kTileStrips],
+      scores_[kTileStrips];  // the terms of xc . eigvec_grad and of xc . v
 };
 
 }  // namespace
@@ -128,7 +131,7 @@ void project(Launch launch, Windows x, Tensor y, Tensor mean, Tensor components,
     const Packing<Real<T>> packing(x);
     for_each_chunk(launch, x, even_chunks(launch, x), 1, [&] {
       return Projector<T>{
-          packing, {x, packing, kTileSlots}, {packing, kTileSlots, y, mean, {components, j}}};
+          packing, {x, packing, kTileStrips}, {packing, kTileStrips, y, mean, {components, j}}};
     });
   });
 }

@@ -23,8 +23,8 @@ class MomentSummer {
         shared_(shared),
         packing_(packing),
         at_{taps_of(job.x)},
-        x_(job.x, packing, tile_slots()),
-        projection_(packing, tile_slots(), job.y, job.mean, job.vector),
+        x_(job.x, packing, tile_strips()),
+        projection_(packing, tile_strips(), job.y, job.mean, job.vector),
         products_(packing, is_sparse()),
         anchor_(packing.lines),
         shift_(packing.lines),
@@ -38,20 +38,20 @@ class MomentSummer {
       for_each_tap([&](int i, int line, int tap) { row[at_.anchor(i)] = anchor_[line][tap]; });
     }
     projection_.start(chunk.sample);
-    chunk.for_each_run(x_.tiles_per_sample, false, [&](Run run) { add_run(run, row); });
+    chunk.for_each_run(x_.tiles_per_sample, false, [&](TileRange run) { add_run(run, row); });
   }
 
  private:
-  int slot_blocks() const { return std::min<int64_t>(packing_.blocks, job_.x.size[4]); }
+  int strip_blocks() const { return std::min<int64_t>(packing_.blocks, job_.x.size[4]); }
 
   // Whether the products of empty lanes would cost more than the unaligned stores that avoid them.
   bool is_sparse() const {
-    return (packing_.capacity - slot_blocks()) * at_.taps > 12 * packing_.capacity;
+    return (packing_.capacity - strip_blocks()) * at_.taps > 12 * packing_.capacity;
   }
 
-  int tile_slots() const {
-    const int vectors = packing_.lines <= 9 ? kTileSlots : kTileSlots / 2;
-    return is_sparse() ? vectors * packing_.capacity / slot_blocks() : vectors;
+  int tile_strips() const {
+    const int vectors = packing_.lines <= 9 ? kTileStrips : kTileStrips / 2;
+    return is_sparse() ? vectors * packing_.capacity / strip_blocks() : vectors;
   }
 
   template <class Body>
@@ -67,7 +67,7 @@ class MomentSummer {
   }
 
   // The median of three blocks: seldom an outlier, and exactly the background where most is that.
-  void choose_shift(Run run) {
+  void choose_shift(TileRange run) {
     x_.start(run), x_.next();
     for (int line = 0; line < packing_.lines; ++line) {
       const auto at = [&](int halves) { return x_.template peek<T>(line, halves); };
@@ -79,7 +79,7 @@ class MomentSummer {
 
   // A run is summed again, which is rare, if its squares leave float32's range, or if the shift is
   // so far from the mean that the scatter would lose its digits.
-  void add_run(Run run, double* row) {
+  void add_run(TileRange run, double* row) {
     constexpr double kMaxCancellation = 8;
     choose_shift(run);
     sum(run, 1);
@@ -113,11 +113,11 @@ class MomentSummer {
   }
 
   // Sums a run's products of d = x * scale - shift.
-  void sum(Run run, R scale) {
+  void sum(TileRange run, R scale) {
     products_.clear();
     count_ = squares_ = scatter_ = 0, varies_ = false;
     for (x_.start(run); x_.next(); count_ += x_.blocks) {
-      for_each_slab(packing_.lines, [&]<int Lines>(int line) { stage<Lines>(line, scale); });
+      for_each_line_group(packing_.lines, [&]<int Lines>(int line) { stage<Lines>(line, scale); });
       projection_.finish(x_);
       products_.add_staged(x_);
     }
@@ -131,19 +131,19 @@ class MomentSummer {
 
   template <int Lines>
   [[gnu::noinline]] void stage(int line, R scale) {
-    const Slab<R, Lines> shift(shift_, line);
-    const auto project = projection_.template of_slab<Lines>(line);
+    const LineGroup<R, Lines> shift(shift_, line);
+    const auto project = projection_.template of_line_group<Lines>(line);
     auto keep = products_.template stager<Lines>(line);
     const bool projects = bool(projection_);
     Indices<R> bits = {};
-    x_.template read<T, Lines>(line, [&](Slot<R> slot, const auto& x) HPKERN_INLINE_LAMBDA {
-      if (projects) project(slot, x);
+    x_.template read<T, Lines>(line, [&](Strip<R> strip, const auto& x) HPKERN_INLINE_LAMBDA {
+      if (projects) project(strip, x);
       Vec<R> d[Lines];
       for (int i = 0; i < Lines; ++i) {
-        d[i] = slot.masked(x[i] * scale - shift[i]);
+        d[i] = strip.masked(x[i] * scale - shift[i]);
         bits |= reinterpret_cast<Indices<R>>(d[i]);
       }
-      keep(slot, d);
+      keep(strip, d);
     });
     varies_ = varies_ || simd::reduce(bits, std::bit_or{});
   }
@@ -167,19 +167,19 @@ class Correlator {
   Correlator(const Summation& job, const Tensor& g, const Packing<R>& packing)
       : job_(job),
         packing_(packing),
-        x_(job.x, packing, kTileSlots),
-        g_(g, kTileSlots * packing.blocks),
-        projection_(packing, kTileSlots, job.y, job.mean, job.vector) {}
+        x_(job.x, packing, kTileStrips),
+        g_(g, kTileStrips * packing.blocks),
+        projection_(packing, kTileStrips, job.y, job.mean, job.vector) {}
 
   void operator()(const Chunk& chunk) {
     double* const row = chunk.zeroed_row(job_.sums);
     const int lines = packing_.lines, width = packing_.width;
     projection_.start(chunk.sample);
-    chunk.for_each_run(x_.tiles_per_sample, false, [&](Run run) {
+    chunk.for_each_run(x_.tiles_per_sample, false, [&](TileRange run) {
       sums_.assign(2 * lines + 1, Vec<R>{});
       for (x_.start(run); x_.next(); projection_.finish(x_)) {
         g_.read(x_);
-        for_each_slab(lines, [&]<int Lines>(int line) { correlate<Lines>(line); });
+        for_each_line_group(lines, [&]<int Lines>(int line) { correlate<Lines>(line); });
       }
       for (int line = 0; line < 2 * lines; ++line) {
         for (int tap = 0; tap < width; ++tap)
@@ -192,17 +192,17 @@ class Correlator {
  private:
   template <int Lines>
   [[gnu::noinline]] void correlate(int line) {
-    const Slab<R, Lines> mean(projection_.mean, line);
-    const auto project = projection_.template of_slab<Lines>(line);
+    const LineGroup<R, Lines> mean(projection_.mean, line);
+    const auto project = projection_.template of_line_group<Lines>(line);
     const bool projects = bool(projection_);
     const R* const g = g_.values();
     Vec<R> weighted[Lines] = {}, plain[Lines] = {}, weights = {};
-    x_.template read<T, Lines>(line, [&](Slot<R> slot, const auto& x) HPKERN_INLINE_LAMBDA {
-      if (projects) project(slot, x);
-      const Vec<R> weight = slot.masked(packing_.spread(g + slot.first_block));
+    x_.template read<T, Lines>(line, [&](Strip<R> strip, const auto& x) HPKERN_INLINE_LAMBDA {
+      if (projects) project(strip, x);
+      const Vec<R> weight = strip.masked(packing_.spread(g + strip.first_block));
       weights += weight;
       for (int i = 0; i < Lines; ++i) {
-        const Vec<R> centred = slot.masked(x[i] - mean[i]);
+        const Vec<R> centred = strip.masked(x[i] - mean[i]);
         weighted[i] += centred * weight;
         plain[i] += centred;
       }

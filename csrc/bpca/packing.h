@@ -1,6 +1,17 @@
-// How the CPU's vectors hold blocks. A block is cut into lines of `width` taps that lie along the
-// innermost axis, and a vector holds one line of several blocks, as they lie in memory: lane l is
-// tap l % width of block l / width. So the volume's values need no shuffling, only the scores do.
+// How the CPU's vectors hold blocks.
+//
+// A block's taps along the innermost axis are a line: a 2×2×2 block has four lines of two taps. A
+// strip is as many neighbouring blocks as one vector can hold a line of. With eight lanes:
+//
+//                    block 0   block 1   block 2   block 3
+//     line 0, d0 h0 │ x0  x1  │ x2  x3  │ x4  x5  │ x6  x7  │   one load from memory
+//     line 1, d0 h1 │ ..  ..  │ ..  ..  │ ..  ..  │ ..  ..  │   one load, a row further on
+//     line 2, d1 h0 │ ..  ..  │ ..  ..  │ ..  ..  │ ..  ..  │   and so on
+//     line 3, d1 h1 │ ..  ..  │ ..  ..  │ ..  ..  │ ..  ..  │
+//     coefficients  │ v0  v1  │ v0  v1  │ v0  v1  │ v0  v1  │   for line 0; see `repeat`
+//
+// To project, each line is multiplied by its coefficients, the lines are added, and `collect` adds
+// each block's lanes. So the volume's values are never shuffled; only the scores are.
 #pragma once
 
 #include <algorithm>
@@ -18,14 +29,14 @@ using simd::Vec;
 template <class R>
 using Indices = decltype(Vec<R>{} < Vec<R>{});
 
-// The commonest width has fixed shuffles, which every instruction set does quickly.
+// Lines of two taps, the commonest, use fixed shuffles, which every instruction set does quickly.
 constexpr int other_of_pair(int lane) { return lane ^ 1; }
 constexpr int pair_of_lane(int lane) { return lane / 2; }
 
 template <class R>
 class Packing {
  public:
-  // The strides play no part, so they do not change the order of any sum.
+  // It ignores the strides, so a tensor's strides never change the order of a sum.
   explicit Packing(const Windows& x) {
     const Windows::Axis& axis = x.axes[3];
     const int64_t reach = (axis.kernel - 1) * axis.dilation + 1;
@@ -33,12 +44,13 @@ class Packing {
       return each > kLanes<R> ? 0 : (kLanes<R> - each) / axis.step + 1;
     };
     const int64_t whole = std::min(blocks_within(reach), kLanes<R> / axis.kernel);
-    splits = !whole || (!x.averages && 2 * blocks_within(1) > 3 * whole * axis.kernel);
-    if (splits && x.averages) throw std::invalid_argument("the window is too wide to average");
-    width = splits ? 1 : axis.kernel;
+    one_tap_per_line = !whole || (!x.averages && 2 * blocks_within(1) > 3 * whole * axis.kernel);
+    if (one_tap_per_line && x.averages)
+      throw std::invalid_argument("the window is too wide to average");
+    width = one_tap_per_line ? 1 : axis.kernel;
     lines = taps_of(x) / width;
     capacity = kLanes<R> / width;
-    blocks = splits ? blocks_within(1) : whole;
+    blocks = one_tap_per_line ? blocks_within(1) : whole;
 
     for (int lane = 0, block = 0, tap = 0; lane < kLanes<R>; ++lane) {
       block_of_lane[lane] = block, tap_of_lane[lane] = tap;
@@ -105,7 +117,7 @@ class Packing {
   }
 
   // Whether each tap is a line, because whole lines would leave much of a vector empty, or not fit.
-  bool splits;
+  bool one_tap_per_line;
   int width, lines;
   int capacity, blocks;  // the blocks that a vector can hold, and that one load can bring
   Indices<R> block_of_lane, tap_of_lane;
@@ -114,17 +126,20 @@ class Packing {
   Indices<R> first_lanes_, rotations_[kLanes<R>];
 };
 
-inline constexpr int kSlab = 4;
+inline constexpr int kMaxGroupLines = 4;
 
-// How many of the lines that are left make the next slab. Nine go as 3 + 3 + 3, not 4 + 4 + 1.
-inline int slab_of(int left) { return left % 3 || left % 4 == 0 ? std::min(left, kSlab) : 3; }
+// Lines are taken in groups, whose coefficients fit in the registers. This is the size of the next
+// group. Nine lines go as 3 + 3 + 3, not 4 + 4 + 1.
+inline int line_group_size(int left) {
+  return left % 3 || left % 4 == 0 ? std::min(left, kMaxGroupLines) : 3;
+}
 
-// Calls body<Lines>(first line) for slabs of lines, whose coefficients fit in the registers.
+// Calls body<Lines>(first line) for each group of lines.
 template <class Body>
-void for_each_slab(int lines, Body body) {
+void for_each_line_group(int lines, Body body) {
   for (int line = 0; line < lines;) {
-    const int count = slab_of(lines - line);
-    simd::unrolled<kSlab>([&]<int I>() {
+    const int count = line_group_size(lines - line);
+    simd::unrolled<kMaxGroupLines>([&]<int I>() {
       if (count == I + 1) body.template operator()<I + 1>(line);
     });
     line += count;

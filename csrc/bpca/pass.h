@@ -7,8 +7,9 @@
 
 namespace hpkern::bpca {
 
-inline constexpr int kTileSlots = 64;  // 16 KiB of a window of four lines
-inline constexpr int kRunTiles = 32;   // how many are summed in float32 before float64 takes over
+inline constexpr int kTileStrips = 64;  // 16 KiB of a window of four lines
+// A run is this many tiles, which are summed in float32 before float64 takes over.
+inline constexpr int kRunTiles = 32;
 
 // Number `index` of a sample's `count` equal parts.
 struct Chunk {
@@ -20,7 +21,7 @@ struct Chunk {
     const int64_t begin = tiles * index / count, end = tiles * (index + 1) / count;
     for (int64_t runs = ceil_div(end - begin, kRunTiles), i = 0; i < runs; ++i) {
       const int64_t first = begin + (backwards ? runs - 1 - i : i) * kRunTiles;
-      body(Run{sample, first, std::min(end, first + kRunTiles)});
+      body(TileRange{sample, first, std::min(end, first + kRunTiles)});
     }
   }
 
@@ -48,18 +49,18 @@ void for_each_chunk(const Launch& launch, const Windows& x, int64_t chunks, int 
   }
 }
 
-// A slab's part of one vector for each line, copied so that it can stay in registers.
+// The coefficients of one group of lines, copied so that they can stay in registers.
 template <class R, int Lines>
-struct Slab {
+struct LineGroup {
   Vec<R> lines[Lines];
 
-  Slab(const std::vector<Vec<R>>& all, int first) {
+  LineGroup(const std::vector<Vec<R>>& all, int first) {
     for (int i = 0; i < Lines; ++i) lines[i] = all[first + i];
   }
   HPKERN_INLINE const Vec<R>& operator[](int line) const { return lines[line]; }
 
   // Lane by lane, (x - mean) . this
-  HPKERN_INLINE Vec<R> dot(const Vec<R> (&x)[Lines], const Slab& mean) const {
+  HPKERN_INLINE Vec<R> dot(const Vec<R> (&x)[Lines], const LineGroup& mean) const {
     Vec<R> sum = (x[0] - mean[0]) * lines[0];
     for (int i = 1; i < Lines; ++i) sum += (x[i] - mean[i]) * lines[i];
     return sum;
@@ -70,13 +71,13 @@ struct Slab {
 template <class R>
 class Projection {
  public:
-  Projection(const Packing<R>& packing, int tile_slots, const Tensor& y, Coefficients mean,
+  Projection(const Packing<R>& packing, int tile_strips, const Tensor& y, Coefficients mean,
              Coefficients vector)
       : packing_(packing),
         all_means_(mean),
         all_vectors_(vector),
-        scores_(y, tile_slots * packing.blocks),
-        carried_(y && packing.lines > kSlab ? tile_slots : 0) {}
+        scores_(y, tile_strips * packing.blocks),
+        carried_(y && packing.lines > kMaxGroupLines ? tile_strips : 0) {}
 
   explicit operator bool() const { return bool(scores_); }
 
@@ -85,18 +86,18 @@ class Projection {
     packing_.repeat(all_vectors_, sample, vector_);
   }
 
-  // What to call with each slot of a slab, the slabs in order.
+  // What to call with each strip, for one group of lines. The groups must come in order.
   template <int Lines>
-  HPKERN_INLINE auto of_slab(int line) {
-    return [&packing = packing_, mean = Slab<R, Lines>(mean, line),
-            vector = Slab<R, Lines>(vector_, line), scores = scores_.values(),
+  HPKERN_INLINE auto of_line_group(int line) {
+    return [&packing = packing_, mean = LineGroup<R, Lines>(mean, line),
+            vector = LineGroup<R, Lines>(vector_, line), scores = scores_.values(),
             carried = carried_.data(), is_first = line == 0,
-            is_last = line + Lines == packing_.lines](Slot<R> slot, const Vec<R>(&x)[Lines])
+            is_last = line + Lines == packing_.lines](Strip<R> strip, const Vec<R>(&x)[Lines])
                HPKERN_INLINE_LAMBDA {
                  Vec<R> terms = vector.dot(x, mean);
-                 if (!is_first) terms += carried[slot.index];
-                 if (is_last) return packing.collect(scores + slot.first_block, terms);
-                 carried[slot.index] = terms;
+                 if (!is_first) terms += carried[strip.index];
+                 if (is_last) return packing.collect(scores + strip.first_block, terms);
+                 carried[strip.index] = terms;
                };
   }
 

@@ -1,5 +1,5 @@
-// The CPU's covariance: a tile's centred lines are staged in the L1 cache, and multiplied slab by
-// slab. Rotating a line within its blocks pairs each of its taps with each of another line's.
+// The CPU's covariance: a tile's centred lines are staged in the L1 cache, and multiplied in
+// groups. Rotating a line within its blocks pairs each of its taps with each of another line's.
 #pragma once
 
 #include "bpca/pass.h"
@@ -10,12 +10,12 @@ namespace hpkern::bpca {
 template <class R>
 class Products {
  public:
-  // With `is_dense`, slots that fill little of a vector are packed together.
+  // With `is_dense`, strips that fill little of a vector are packed together.
   Products(const Packing<R>& packing, bool is_dense)
       : packing_(packing),
         is_dense_(is_dense),
-        slab_(std::max(slab_of(packing.lines), 2)),
-        lines_(ceil_div(packing.lines, slab_) * slab_),
+        group_size_(std::max(line_group_size(packing.lines), 2)),
+        lines_(ceil_div(packing.lines, group_size_) * group_size_),
         staged_(lines_ * kPitch / kLanes<R>),
         products_(packing.width * triangle(lines_)),
         sums_(lines_) {}
@@ -25,22 +25,23 @@ class Products {
     std::fill(sums_.begin(), sums_.end(), Vec<R>{});
   }
 
-  // What to call with each slot of a slab and its d, which is zero in lanes without a block.
+  // What to call with each strip of a group of lines and its d, which is zero in lanes without a
+  // block.
   template <int Lines>
   HPKERN_INLINE auto stager(int line) {
     return [target = staged(line), least = is_dense_ ? 0 : kLanes<R>](
-               Slot<R> slot, const Vec<R>(&d)[Lines]) mutable {
+               Strip<R> strip, const Vec<R>(&d)[Lines]) mutable {
       for (int i = 0; i < Lines; ++i) simd::store(target + i * kPitch, d[i]);
-      target += std::max(slot.cut.lanes, least);
+      target += std::max(strip.map.lanes, least);
     };
   }
 
   void add_staged(const Tile<R>& tile) {
     step_ = is_dense_ ? packing_.capacity * packing_.width : kLanes<R>;
-    end_ = is_dense_ ? tile.blocks * packing_.width : tile.slots * kLanes<R>;
+    end_ = is_dense_ ? tile.blocks * packing_.width : tile.strips * kLanes<R>;
     for (int line = 0; is_dense_ && line < packing_.lines; ++line)
       simd::store(staged(line) + end_, Vec<R>{});
-    slab_ == 2 ? add_slabs<2>() : slab_ == 3 ? add_slabs<3>() : add_slabs<4>();
+    group_size_ == 2 ? add_groups<2>() : group_size_ == 3 ? add_groups<3>() : add_groups<4>();
   }
 
   double sum(int line, int tap) const { return packing_.total(sums_[line], tap); }
@@ -51,20 +52,22 @@ class Products {
   }
 
  private:
-  static constexpr int kPitch = (kTileSlots + 1) * kLanes<R>;  // a dense line ends in a zero vector
+  static constexpr int kPitch =
+      (kTileStrips + 1) * kLanes<R>;  // a dense line ends in a zero vector
 
   static int triangle(int side) { return side * (side + 1) / 2; }
   R* staged(int line) { return reinterpret_cast<R*>(staged_.data()) + line * kPitch; }
 
-  template <int Slab>
-  void add_slabs() {
-    constexpr int kRows = Slab == 4 && simd::kBytes < 64 ? 2 : Slab;  // what the registers hold
+  template <int GroupSize>
+  void add_groups() {
+    constexpr int kRows =
+        GroupSize == 4 && simd::kBytes < 64 ? 2 : GroupSize;  // what the registers hold
     const auto add_rotated = [&]<bool Rotates>(int by) {
-      for (int slab = 0; slab < lines_; slab += Slab) {
-        add<Slab, Slab, true, Rotates>(slab, slab, by);
-        for (int columns = 0; columns < slab; columns += Slab) {
-          for (int rows = slab; rows < slab + Slab; rows += kRows) {
-            add<kRows, Slab, false, Rotates>(rows, columns, by);
+      for (int group = 0; group < lines_; group += GroupSize) {
+        add<GroupSize, GroupSize, true, Rotates>(group, group, by);
+        for (int columns = 0; columns < group; columns += GroupSize) {
+          for (int rows = group; rows < group + GroupSize; rows += kRows) {
+            add<kRows, GroupSize, false, Rotates>(rows, columns, by);
           }
         }
       }
@@ -98,7 +101,7 @@ class Products {
 
   const Packing<R>& packing_;
   const bool is_dense_;
-  const int slab_, lines_;  // lines past the last, up to a whole slab, hold zeros
+  const int group_size_, lines_;  // lines past the last, up to a whole group, hold zeros
   int step_ = 0, end_ = 0;
   std::vector<Vec<R>> staged_, products_, sums_;
 };

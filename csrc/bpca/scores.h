@@ -8,11 +8,11 @@ namespace hpkern::bpca {
 template <class R>
 class Scores {
  public:
-  Scores(const Tensor& tensor, int most_blocks)
+  Scores(const Tensor& tensor, int max_blocks)
       : data_(tensor.data),
         dtype_(tensor.dtype),
         sample_stride_(tensor.stride[0]),
-        values_(tensor ? most_blocks + kLanes<R> : 0) {
+        values_(tensor ? max_blocks + kLanes<R> : 0) {
     if (tensor && (dtype_ == DType::kFloat64) != std::is_same_v<R, double>) {
       throw std::invalid_argument("float64 tensors cannot be mixed with others");
     }
