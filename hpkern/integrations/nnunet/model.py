@@ -28,6 +28,8 @@ from hpkern._files import Save
 from hpkern.integrations.nnunet.predictor import Predictor
 from hpkern.integrations.nnunet.scans import Scan
 
+_TWO_FILE_ENDINGS = (".mhd", ".nhdr", ".hdr", ".img", ".img.gz")
+
 Properties = dict[str, Any]
 """What nnU-Net notes about a scan in order to put the labels back in its grid."""
 
@@ -70,7 +72,12 @@ class Model:
         self.channels = len(self._dataset.get("modality") or self._dataset["channel_names"])
         self.previous_stage: str | None = self._configuration.previous_stage_name
         self.ending: str = self._dataset["file_ending"]
-        readable = {self.ending, *self._reader.supported_file_endings}
+        if self.ending in _TWO_FILE_ENDINGS:
+            raise ValueError(
+                f"the file_ending {self.ending} splits a label map over two files; set another in "
+                f"{folder / 'dataset.json'}, such as .nii.gz"
+            )
+        readable = {self.ending, *getattr(self._reader, "supported_file_endings", ())}
         self.input_endings = sorted(readable | {".nii"} if ".nii.gz" in readable else readable)
 
     def descriptions(self) -> dict[str, str]:

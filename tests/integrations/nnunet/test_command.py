@@ -70,6 +70,20 @@ def test_writes_the_files_that_nnunet_does(tmp_path):
         assert loads.loads(ours) == loads.loads(theirs)
 
 
+@pytest.mark.parametrize("reader", ["NibabelIOWithReorient", "SimpleITKIOWithReorient"])
+def test_readers_that_reorient(reader, tmp_path):
+    tiny.model_folder(tmp_path / "model", tiny.plans(reader=reader), tiny.dataset())
+    files = write_scans(tmp_path, "a_0000")
+    assert predict().exit_code == 0
+    predict_stock(tmp_path, files)
+    tiny.assert_agree(tiny.read("out/a.nii.gz"), tiny.read("stock/a.nii.gz"))
+
+
+def test_a_format_of_two_files_is_refused(tmp_path):
+    tiny.model_folder(tmp_path / "model", tiny.plans(), tiny.dataset(ending=".mhd"))
+    assert_refused(predict(), "the file_ending .mhd splits")
+
+
 def test_a_cascade_takes_the_earlier_labels(tmp_path):
     tiny.model_folder(tmp_path / "model", tiny.plans(previous_stage="3d_lowres"), tiny.dataset())
     files = write_scans(tmp_path, "a_0000")

@@ -2,9 +2,11 @@
 
 import json
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
+from nnunetv2.inference.export_prediction import resample_and_save
 from torch.testing import assert_close
 
 import hpkern
@@ -79,6 +81,18 @@ def test_bpca_learns_and_resumes(options, start, tmp_path):
     assert_close(
         resumed.train_step(tiny.batch_for(trainer)), trainer.train_step(tiny.batch_for(trainer))
     )
+
+
+def test_a_cascades_next_stage_gets_the_same_labels(start):
+    logits, saved = torch.from_numpy(tiny.scan((3, 9, 10, 11))).half(), []
+    store = SimpleNamespace(save_seg=lambda labels, _: saved.append(labels))
+    for each in start(nnunet.nnUNetTrainerHpkern), start(tiny.nnUNetTrainer):
+        managers = each.plans_manager, each.configuration_manager
+        properties = {"spacing": (1, 1, 1), "shape_after_cropping_and_before_resampling": (1, 1, 1)}
+        resample_and_save(
+            logits, (15, 21, 20), "", *managers, properties, each.dataset_json, 1, store
+        )
+    tiny.assert_agree(*saved)
 
 
 def test_a_variant_keeps_its_loss_and_its_network(start):
