@@ -61,6 +61,8 @@ def predict(
     """Label scans with an nnU-Net model, as nnUNetv2_predict does."""
     if not 0 < step_size <= 1:
         raise ValueError(f"--step-size must be above 0 and at most 1, got {step_size}")
+    import nnunetv2  # noqa: F401  # first, so that its absence names the right extra
+
     from hpkern.cli import nnunet_files
     from hpkern.integrations.nnunet.model import Model
 
