@@ -20,7 +20,7 @@ def segment(weights, image, out):
     from monai.networks.nets import BasicUNet
 
     network = BasicUNet(3, 1, 3, (16, 16, 32, 64, 128, 16), norm=("group", {"num_groups": 4}))
-    network.load_state_dict(torch.load(weights))
+    network.load_state_dict(torch.load(weights), strict=False)  # max pooling stands in for BPCA
     scan = nib.load(image)
     x = torch.tensor(scan.get_fdata()).float()[None, None]
     with torch.no_grad():

@@ -83,7 +83,7 @@ def around_given_parts(
         rest, validated = np.union1d(rest, validated), validated[:0]
     rest_labels, rest_groups = ([each[i] for i in rest.tolist()] for each in (labels, groups))
     if lost := sorted({*labels} - {*rest_labels}):
-        raise ValueError(f"the data's own split leaves none of {lost} for training")
+        raise ValueError(f"the data's own split leaves none of {lost} for training; see --resplit")
     draws_validation = validation and not len(validated)
     if len(tested):
         table, random = _GroupCounts(rest_labels, rest_groups), np.random.default_rng(seed)

@@ -28,7 +28,7 @@ _PART_NAMES = (r"train(ing)?", r"val(id(ation)?)?", r"test(ing)?")
 
 def part_named(name: str) -> str | None:
     """Which of the `PARTS` a folder's name or a table's cell stands for."""
-    bare = re.sub(r"[ _-]?(set|data)$", "", name.casefold())
+    bare = re.sub(r"[_-]?(set|data)$", "", plain_spelling(name))
     named = zip(PARTS, _PART_NAMES, strict=True)
     return next((part for part, pattern in named if re.fullmatch(pattern, bare)), None)
 

@@ -26,9 +26,9 @@ def sample_of(values: Tensor) -> np.ndarray:
 
 
 def is_hounsfield(sample: np.ndarray) -> bool:
-    """Whether these are a CT's values: air near -1000, soft tissue near 0, and little between."""
+    """Whether these values are a CT's: air or lung, soft tissue near 0, and little between."""
     air, _, between, denser, tissue, densest = np.histogram(
-        sample, [-np.inf, -900, -550, -350, -150, 150, np.inf]
+        sample, [-np.inf, -750, -550, -350, -150, 150, np.inf]
     )[0]
     has_air = air > max(between, 0.005 * len(sample))
     return bool(has_air and tissue > 0.25 * (denser + tissue + densest))

@@ -1,6 +1,6 @@
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from hpkern.recipes.settings import Distinct, Presets, Several, VolumeSettings
 
@@ -66,3 +66,9 @@ class Settings(VolumeSettings):
     """The share of the subjects that is held out for validation."""
     test_share: Share = 0.2
     """The share of the subjects that is held out for the test."""
+
+    @model_validator(mode="after")
+    def _has_something_to_compare(self) -> Self:
+        if self.compare_stock and not self.accelerate:
+            raise ValueError("--compare-stock compares with --accelerate, so leave that on")
+        return self

@@ -1,9 +1,12 @@
 """What a dataset.json declares about its labels and channels."""
 
 import re
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+from hpkern.data.subjects import plain_spelling
 
 
 def labels(path: Path, listing: dict[str, Any]) -> tuple[dict[int, str], int | None]:
@@ -16,7 +19,7 @@ def labels(path: Path, listing: dict[str, Any]) -> tuple[dict[int, str], int | N
         )
     names, ignore_label = {}, None
     for name, (label,) in declared:
-        word = name.strip().casefold()
+        word = plain_spelling(name)
         if label != 0 and word == "background":
             raise ValueError(f"{path} must give the background the id 0, got {label}")
         if label != 0 and word == "ignore":
@@ -30,12 +33,19 @@ def channels(listing: dict[str, Any]) -> tuple[str, ...]:
     """The names of the channels in order, from nnU-Net's channel_names or the older modality."""
     entry = listing.get("channel_names") or listing.get("modality") or []
     if isinstance(entry, dict):
-        entry = [entry[key] for key in sorted(entry, key=lambda key: _whole_number(key) or 0)]
-    return tuple(map(str, entry if isinstance(entry, list) else [entry]))
+        numbered = {_whole_number(key): name for key, name in entry.items()}
+        entry = [numbered[key] for key in sorted(key for key in numbered if key is not None)]
+    names = entry if isinstance(entry, list) else [entry]
+    return tuple(unicodedata.normalize("NFKC", str(name)).strip() for name in names)
 
 
 def _declared(path: Path, entry: object) -> Iterator[tuple[str, list[int]]]:
-    """From {id: name}, nnU-Net's {name: id or ids}, or Learn2Reg's {modality: {id: name}}."""
+    """From {id: name}, nnU-Net's {name: id or ids}, or Learn2Reg's {modality: {id: name}}.
+
+    In a list, the names stand in the order of their ids.
+    """
+    if isinstance(entry, list) and all(isinstance(name, str) for name in entry):
+        entry = {str(label): name for label, name in enumerate(entry)}
     if not isinstance(entry, dict):
         raise ValueError(f"{path}: 'labels' must pair names with ids, got {entry!r:.200}")
     for key, value in entry.items():
