@@ -132,7 +132,7 @@ def test_folds_trained_together_equal_folds_trained_alone(data, tmp_path, no_rep
     """With one step an epoch, the order of the images cannot matter."""
     settings = Settings(data=data, **TINY | {"batch_size": 32, "folds": 5})
     results, images = train(settings, tmp_path), load_images(data, 96)
-    saved = {"data": results["data"]}
+    saved = {"data": results["data"], "folds": [{}] * 5}
     (tmp_path / "results.json").write_text(json.dumps(saved))
     trunk = load_predictor(tmp_path).network.trunk
     batch, labels = torch.utils.data.default_collate(list(images.dataset(range(24))))
@@ -240,3 +240,14 @@ def test_two_processes_give_the_same_run(run, data, tmp_path):
     result = python(*line, "--data", str(data), "--out", str(tmp_path / "run"))
     assert result.returncode == 0, result.stderr
     torch.testing.assert_close(logits(tmp_path / "run"), logits(run), atol=1e-2, rtol=1e-2)
+
+
+def test_the_datas_own_split_is_the_one_fold(data, tmp_path, blank_plots):
+    header, *rows = data.read_text().splitlines()
+    marked = [f"{row},{'test' if number < 8 else ''}" for number, row in enumerate(rows)]
+    table = data.with_name("split.csv")
+    table.write_text("\n".join([f"{header},split", *marked]))
+    results = train(Settings(data=table, **TINY | {"epochs": 1}), tmp_path)
+    [split] = json.loads((tmp_path / "splits.json").read_text())["splits"]
+    assert split["test"] == [row.partition(",")[0] for row in rows[:8]]
+    assert len(results["folds"]) == 1 and load_predictor(tmp_path, "fold1").model == "fold1"

@@ -4,6 +4,7 @@ import shutil
 import pytest
 import torch
 
+from hpkern.recipes.runner.folder import FORMAT, first_format
 from tests.released import runs, stored
 
 pytestmark = pytest.mark.usefixtures("blank_plots")
@@ -37,6 +38,8 @@ def test_a_half_way_run_ends_where_the_unbroken_run_did(place, tmp_path):
     runs.succeed(f"train {place.name}", "--config", config, "--data", data, "--out", run)
 
     assert (run / "results.json").exists() and not checkpoint.exists()
+    assert json.loads((run / "settings.json").read_text())["format"] == FORMAT
+    assert first_format(run) == first_format(place / "finished")
     unbroken, resumed = torch.load(place / "finished" / model), torch.load(run / model)
     stopped = {name.removeprefix("network."): value for name, value in stopped.items()}
     # Without its optimiser's state, a training would miss by about as much as it had left to go.

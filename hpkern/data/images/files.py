@@ -32,11 +32,12 @@ def read_image(path: str | Path) -> np.ndarray:
     """
     with _opened(path) as opened:
         image = opened.picture() if isinstance(opened, Raster) else ImageOps.exif_transpose(opened)
-        colours = to_srgb(image, image.info.get("icc_profile"))
-        if image.has_transparency_data:
-            white = Image.new("RGB", image.size, "white")
-            colours = Image.composite(colours, white, image.convert("RGBA"))
-        return np.array(colours)
+        profile = image.info.get("icc_profile")
+        if not image.has_transparency_data:
+            return np.array(to_srgb(image, profile))
+        image = image.convert("LA" if image.mode in ("L", "LA") else "RGBA")
+        white = Image.new("RGB", image.size, "white")
+        return np.array(Image.composite(to_srgb(image, profile), white, image.getchannel("A")))
 
 
 def read_mask(path: str | Path) -> np.ndarray:

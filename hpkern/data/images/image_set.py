@@ -186,8 +186,7 @@ class ImageSet:
                 self.notes.append(f"{text}: {first_few(names, '; ')}.")
 
     def _note_own_split(self) -> None:
-        kept = " and ".join(part for part in ("validation", "test") if part in self._parts)
-        self.notes.append(f"The data's own {kept} images are held out; --resplit would pool them.")
+        self.notes.append("The data's own split is kept; --resplit would pool its parts.")
         placed = splits.placed_parts(self._parts, self.groups)
         if copies := [r.name for r, part in zip(self.records, placed, strict=True) if not part]:
             self.notes.append(

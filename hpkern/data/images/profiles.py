@@ -11,7 +11,7 @@ _MODES = {b"RGB ": "RGB", b"GRAY": "L", b"CMYK": "CMYK"}  # by bytes 16 to 19 of
 
 def to_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
     """An RGB image in sRGB. A profile for another kind of image is ignored, as viewers do."""
-    mode = "RGB" if image.mode in ("P", "PA", "RGBA") else image.mode.removesuffix("A")
+    mode = "RGB" if image.mode == "P" else image.mode.removesuffix("A")  # without alpha
     fits = profile and mode in _MODES.values() and _MODES.get(profile[16:20], mode) == mode
     if fits and (transform := _transform(profile, mode)):
         return transform.apply(image.convert(mode))
