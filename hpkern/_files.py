@@ -47,7 +47,7 @@ class Outputs:
         for folder in folders:
             check_folder(folder)
         _check_distinct(targets)
-        _check_not_inputs(targets, inputs)
+        check_not_inputs(targets, inputs)
         for target in targets:
             self._check_free(target)
         for folder in folders:
@@ -160,7 +160,7 @@ def _check_distinct(targets: list[Path]) -> None:
         places.add(place)
 
 
-def _check_not_inputs(targets: list[Path], inputs: Iterable[Path]) -> None:
+def check_not_inputs(targets: list[Path], inputs: Iterable[Path]) -> None:
     """Files are compared by device and inode, which sees through links and letter case."""
     protected = {_identity(path) for path in inputs if path.exists()}
     for target in filter(Path.exists, targets):

@@ -1,21 +1,120 @@
-"""What the commands that work through many files share: naming results, and listing skipped files.
+"""What the commands that work through many files share.
+
+`Batch` chooses the files that this process works on. The functions name results and list skipped
+files.
 
 A file in an input folder that the command does not take is listed by `list_unused`. A file that
 it takes and fails on is listed by `list_skipped`, and makes the exit status 1.
 """
 
+import contextlib
 import itertools
 import os
+import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
 
 import typer
 
 from hpkern.cli.errors import describe
 from hpkern.data.folders import is_hidden, unused_files
 
+if TYPE_CHECKING:
+    from hpkern._files import Outputs
+
 _MAX_JOINED_NAME = 200  # file systems allow 255 bytes
+
+_Item = TypeVar("_Item")
+
+
+class Batch:
+    """A command's --shard, --resume and --overwrite.
+
+    The processes of a job never talk to one another. Each finds the same list of files, and takes
+    those at its own positions, whether or not the others are done.
+    """
+
+    def __init__(self, shard: str | None, resume: bool, overwrite: bool) -> None:
+        self.rank, self.processes = _launched_rank() if shard is None else _parse_shard(shard)
+        self.resume, self.overwrite = resume, overwrite
+
+    def share(self, items: Iterable[_Item]) -> list[_Item]:
+        """This process's items, done or not."""
+        return list(items)[self.rank :: self.processes]
+
+    def plan(
+        self,
+        results: Mapping[_Item, Sequence[Path]],
+        inputs: Iterable[Path],
+        others: Iterable[Path] = (),
+    ) -> tuple[list[_Item], "Outputs"]:
+        """The items to work on now, and the guard of their results.
+
+        Args:
+            results: The files that each item gets, for the items of all processes.
+            inputs: The files that any process reads.
+            others: Further files that this process may write.
+        """
+        from hpkern._files import Outputs, check_not_inputs
+
+        check_not_inputs([*itertools.chain(*results.values()), *(others := [*others])], inputs)
+        items = share = self.share(results)
+        if self.processes > 1:
+            place = f"{self.rank + 1}/{self.processes}"
+            typer.echo(f"Shard {place} takes {len(share)} of {len(results)} inputs.", err=True)
+        if self.resume:
+            items = [item for item in share if not all(map(Path.is_file, results[item]))]
+            typer.echo(f"{len(share) - len(items)} of {len(share)} are done already.", err=True)
+        targets = [*(path for item in items for path in results[item]), *others]
+        return items, Outputs(targets, overwrite=self.overwrite)
+
+    def summary(self, path: Path) -> Path:
+        """Where this process writes a file about all its items, such as a table of scores.
+
+        Each process has its own, and a resumed one keeps the earlier.
+        """
+        if self.processes > 1:
+            path = path.with_stem(f"{path.stem}-{self.rank + 1}of{self.processes}")
+        if not self.resume or self.overwrite:
+            return path
+        numbered = (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(2))
+        return next(each for each in itertools.chain([path], numbered) if not each.exists())
+
+
+def _parse_shard(text: str) -> tuple[int, int]:
+    match = re.fullmatch(r"(\d+)/(\d+)", text)
+    if not (match and 1 <= int(match[1]) <= int(match[2])):
+        raise ValueError(f"--shard must be I/N with I from 1 to N, such as 2/8, got {text!r}")
+    return int(match[1]) - 1, int(match[2])
+
+
+def _launched_rank() -> tuple[int, int]:
+    """This process's rank, and how many copies of the command torchrun or srun started.
+
+    A job script runs once, however many tasks it has reserved, and so does a command that is typed
+    at `srun --pty`. The jobs of an array often name different files, so they need --shard.
+    """
+    launchers = [("RANK", "WORLD_SIZE")]
+    if "SLURM_PTY_PORT" not in os.environ:
+        launchers.append(("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"))
+    for names in launchers:
+        rank, count = (os.environ.get(name, "") for name in names)
+        if rank and count:
+            if not (rank.isdecimal() and count.isdecimal() and int(rank) < int(count)):
+                raise ValueError(f"{names[0]} is {rank}, but {names[1]} is {count}; pass --shard")
+            return int(rank), int(count)
+    return 0, 1
+
+
+@contextlib.contextmanager
+def resumable() -> Iterator[None]:
+    """Decorates a command that has --resume, so that Ctrl-C tells of it."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        raise KeyboardInterrupt("Repeat the command with --resume to go on.") from None
 
 
 def list_unused(named: Iterable[Path], used: Iterable[Path], reason: str) -> None:

@@ -7,9 +7,10 @@ from typing import Annotated
 import typer
 
 from hpkern.cli import batch
-from hpkern.cli.options import Cpu, Force, Overwrite, chosen_device
+from hpkern.cli.options import Cpu, Force, Overwrite, Resume, Shard, chosen_device
 
 
+@batch.resumable()
 def explain(
     run: Annotated[
         Path,
@@ -38,9 +39,13 @@ def explain(
     ] = None,
     force: Force = False,
     cpu: Cpu = False,
+    shard: Shard = None,
+    resume: Resume = False,
     overwrite: Overwrite = False,
 ) -> None:
     """Show a trained model's class activation maps for new images or volumes."""
+    job = batch.Batch(shard, resume, overwrite)
+
     from hpkern.recipes.runner.folder import recipe_of
 
     if recipe_of(run) == "segmentation":
@@ -48,15 +53,14 @@ def explain(
         from hpkern.recipes.segmentation.predict import TrainedUNet
 
         network = TrainedUNet(run, model, chosen_device(cpu))
-        return explain_scans(network, images, out, label, force, overwrite)
+        return explain_scans(network, images, out, label, force, job)
     if label is not None:
         raise ValueError(f"--label is for segmentation runs, and {run} is not one")
 
-    from hpkern._files import Outputs
     from hpkern.data.images import find_images
 
     targets = batch.flat_targets(find_images(images), out, ".png")
-    outputs = Outputs(targets.values(), inputs=targets, overwrite=overwrite)
+    paths, outputs = job.plan({path: [target] for path, target in targets.items()}, targets)
     batch.list_unused(images, targets, "it is not an image")
 
     from hpkern.recipes.classification.predictor import load_predictor
@@ -64,7 +68,8 @@ def explain(
 
     predictor, device, failures = load_predictor(run, model), chosen_device(cpu), 0
     typer.echo(f"Model: {predictor}", err=True)
-    for path, target in targets.items():
+    for path in paths:
+        target = targets[path]
         try:
             name, probability, sheet = explain_file(predictor, path, top, device)
         except (ValueError, OSError) as error:
@@ -75,4 +80,4 @@ def explain(
         shown, written = map(typer.format_filename, (path, target))
         typer.echo(f"{shown}\t{name}\t{probability:.3f}\t{written}")
     if failures:
-        raise ValueError(f"{failures} of {len(targets)} images were skipped")
+        raise ValueError(f"{failures} of {len(paths)} images were skipped")

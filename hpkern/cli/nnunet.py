@@ -5,7 +5,8 @@ from typing import Annotated
 
 import typer
 
-from hpkern.cli.options import Cpu, Overwrite, chosen_device
+from hpkern.cli import batch
+from hpkern.cli.options import Cpu, Overwrite, Resume, Shard, chosen_device
 
 app = typer.Typer(no_args_is_help=True, help="Train and predict with nnU-Net, sooner.")
 
@@ -19,6 +20,7 @@ def trainers() -> None:
 
 
 @app.command()
+@batch.resumable()
 def predict(
     model_folder: Annotated[
         Path, typer.Argument(help="An nnU-Net model: the folder with plans.json and fold_0.")
@@ -52,15 +54,16 @@ def predict(
     workers: Annotated[
         int, typer.Option(min=1, help="How many scans are read or written beside the prediction.")
     ] = 3,
-    resume: Annotated[
-        bool, typer.Option("--resume", help="Leave out the scans whose results are in --out.")
-    ] = False,
     cpu: Cpu = False,
+    shard: Shard = None,
+    resume: Resume = False,
     overwrite: Overwrite = False,
 ) -> None:
     """Label scans with an nnU-Net model, as nnUNetv2_predict does."""
     if not 0 < step_size <= 1:
         raise ValueError(f"--step-size must be above 0 and at most 1, got {step_size}")
+    share = batch.Batch(shard, resume, overwrite)
+
     import nnunetv2  # noqa: F401  # first, so that its absence names the right extra
 
     from hpkern.cli import nnunet_files
@@ -69,14 +72,9 @@ def predict(
     folds = nnunet_files.choose_folds(model_folder, checkpoint, fold)
     model = Model(model_folder, folds, checkpoint, chosen_device(cpu), step_size, mirroring)
     jobs = nnunet_files.plan_jobs(model, images, out, probabilities, previous_stage)
-    if resume:
-        jobs = [job for job in jobs if not all(map(Path.exists, job.results.values()))]
-    outputs = nnunet_files.open_outputs(model, jobs, out, overwrite)
+    jobs, outputs = nnunet_files.open_outputs(model, jobs, out, share)
     typer.echo(f"Labelling {len(jobs)} scans with fold {', '.join(folds)}")
-    try:
-        written = nnunet_files.label_scans(model, jobs, outputs, workers)
-    except KeyboardInterrupt:
-        raise KeyboardInterrupt("Repeat the command with --resume to go on.") from None
+    written = nnunet_files.label_scans(model, jobs, outputs, workers)
     typer.echo(f"Wrote {written} of {len(jobs)} label maps to {out}")
     if written < len(jobs):
         raise typer.Exit(1)

@@ -72,20 +72,22 @@ def plan_jobs(
     return jobs
 
 
-def open_outputs(model: Model, jobs: Sequence[Job], out: Path, overwrite: bool) -> Outputs:
-    """Check every result's place, and write the model's descriptions unless they are there."""
+def open_outputs(
+    model: Model, jobs: Sequence[Job], out: Path, share: batch.Batch
+) -> tuple[list[Job], Outputs]:
+    """This process's jobs. The first one writes the model's descriptions, unless they are there."""
     descriptions = {
         out / name: text
         for name, text in model.descriptions().items()
-        if not _holds_json(out / name, text)
+        if share.rank == 0 and not _holds_json(out / name, text)
     }
-    results = [path for job in jobs for path in job.results.values()]
+    results = {index: [*job.results.values()] for index, job in enumerate(jobs)}
     inputs = [path for job in jobs for path in model.files_of(job.scan)]
     inputs += [job.previous_labels for job in jobs if job.previous_labels]
-    outputs = Outputs([*results, *descriptions], inputs=inputs, overwrite=overwrite)
+    chosen, outputs = share.plan(results, inputs, descriptions)
     for path in descriptions:
         outputs.write(path, lambda draft: draft.write_text(descriptions[out / draft.name]))
-    return outputs
+    return [jobs[index] for index in chosen], outputs
 
 
 def label_scans(model: Model, jobs: Sequence[Job], outputs: Outputs, workers: int) -> int:

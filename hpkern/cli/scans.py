@@ -13,7 +13,7 @@ from hpkern._files import Outputs, check_suffix
 from hpkern.cli import batch
 from hpkern.data.folders import first_few
 from hpkern.data.tables import write_csv
-from hpkern.data.volumes import Volume, label_ids_in, write_volume
+from hpkern.data.volumes import Volume, label_ids_in, read_labels, write_volume
 from hpkern.data.volumes.case import Case, files_read_for
 from hpkern.data.volumes.formats import WRITTEN_SUFFIXES, result_suffix, stem_of, suffix_of
 from hpkern.data.volumes.scans import find_scans, with_labels
@@ -28,23 +28,27 @@ def segment_scans(
     out: Path,
     labels: Path | None,
     force: bool,
-    overwrite: bool,
+    job: batch.Batch,
 ) -> None:
     targets = _targets(network, named, out, result_suffix, labels)
     is_scored = any(case.labels for case in targets)
     scores = out.with_name(f"{stem_of(out)}_scores.csv") if suffix_of(out) else out / "scores.csv"
-    written = [*targets.values(), scores] if is_scored else targets.values()
-    outputs = Outputs(
-        written, inputs=[*files_read_for(targets), *_files(named)], overwrite=overwrite
-    )
+    scores = job.summary(scores)
+    cases, outputs = _plan(job, targets, named, [scores] if is_scored else [])
+    # A resumed command scores the earlier label maps too, so that its table is whole.
+    done = {case for case in job.share(targets) if case.labels} - set(cases)
     rows: list[tuple[str, str, float, float]] = []
 
-    def segment(case: Case, target: Path) -> str:
-        image = network.read(case, force)
-        truth = case.read_labels(image.grid)
-        found = network(image)
-        outputs.write(target, functools.partial(write_volume, volume=found))
-        said = [f"Wrote {target}, labelled by {network.name}."]
+    def segment(case: Case) -> str:
+        target = targets[case]
+        if case in done:
+            found, said = read_labels(target), [f"Kept {target}."]
+            truth = case.read_labels(found.grid)
+        else:
+            image = network.read(case, force)
+            truth = case.read_labels(image.grid)
+            found, said = network(image), [f"Wrote {target}, labelled by {network.name}."]
+            outputs.write(target, functools.partial(write_volume, volume=found))
         if not found.values.any():
             said.append("It is empty: no voxel got a label.")
         if truth:
@@ -54,12 +58,14 @@ def segment_scans(
             said += _describe_scores(network, truth, by_label["dice"])
         return " ".join(said)
 
-    failures = _work_through(targets, segment)
+    wanted = done.union(cases)
+    cases = [case for case in targets if case in wanted]
+    failures = _work_through(cases, segment)
     if rows:
         outputs.write(scores, lambda draft: write_csv(draft, _SCORE_COLUMNS, rows))
         typer.echo(f"Wrote {typer.format_filename(scores)}, with each label's Dice and HD95.")
     if failures:
-        raise ValueError(f"{failures} of {len(targets)} scans were skipped")
+        raise ValueError(f"{failures} of {len(cases)} scans were skipped")
 
 
 def explain_scans(
@@ -68,23 +74,23 @@ def explain_scans(
     out: Path,
     label: str | None,
     force: bool,
-    overwrite: bool,
+    job: batch.Batch,
 ) -> None:
     from hpkern.recipes.segmentation.maps import class_named, evidence_map
 
     wanted = None if label is None else class_named(network, label)
     targets = _targets(network, named, out, lambda _: ".nii.gz")
-    inputs = [*files_read_for(targets), *_files(named)]
-    outputs = Outputs(targets.values(), inputs=inputs, overwrite=overwrite)
+    cases, outputs = _plan(job, targets, named)
 
-    def explain(case: Case, target: Path) -> str:
+    def explain(case: Case) -> str:
+        target = targets[case]
         evidence = evidence_map(network, network.read(case, force), wanted)
         outputs.write(target, functools.partial(write_volume, volume=evidence))
         blank = "" if evidence.values.any() else " It is blank: the network finds nothing to label."
         return f"Wrote {target}, the evidence of {network.name}.{blank}"
 
-    if failures := _work_through(targets, explain):
-        raise ValueError(f"{failures} of {len(targets)} scans were skipped")
+    if failures := _work_through(cases, explain):
+        raise ValueError(f"{failures} of {len(cases)} scans were skipped")
 
 
 def _targets(
@@ -115,18 +121,21 @@ def _targets(
     return targets
 
 
-def _files(named: Sequence[Path]) -> list[Path]:
-    return [path for path in named if path.is_file()]
+def _plan(
+    job: batch.Batch, targets: dict[Case, Path], named: Sequence[Path], others: Sequence[Path] = ()
+) -> tuple[list[Case], Outputs]:
+    inputs = [*files_read_for(targets), *filter(Path.is_file, named)]
+    return job.plan({case: [target] for case, target in targets.items()}, inputs, others)
 
 
-def _work_through(targets: dict[Case, Path], work: Callable[[Case, Path], str]) -> int:
+def _work_through(cases: Sequence[Case], work: Callable[[Case], str]) -> int:
     """Print what `work` says of each scan, and return how many failed. A lone one raises."""
     failures = 0
-    for case, target in targets.items():
+    for case in cases:
         try:
-            typer.echo(typer.format_filename(work(case, target)))
+            typer.echo(typer.format_filename(work(case)))
         except ValueError as error:
-            if len(targets) == 1:
+            if len(cases) == 1:
                 raise
             batch.list_skipped(case.image, error)
             failures += 1

@@ -5,9 +5,11 @@ from typing import Annotated
 
 import typer
 
-from hpkern.cli.options import Cpu, Force, Overwrite, chosen_device
+from hpkern.cli import batch
+from hpkern.cli.options import Cpu, Force, Overwrite, Resume, Shard, chosen_device
 
 
+@batch.resumable()
 def segment(
     run: Annotated[Path, typer.Argument(help="A finished run of `hpkern train segmentation`.")],
     images: Annotated[
@@ -35,11 +37,15 @@ def segment(
     ] = None,
     force: Force = False,
     cpu: Cpu = False,
+    shard: Shard = None,
+    resume: Resume = False,
     overwrite: Overwrite = False,
 ) -> None:
     """Label new volumes, each in its own grid, with a trained U-Net."""
+    job = batch.Batch(shard, resume, overwrite)
+
     from hpkern.cli.scans import segment_scans
     from hpkern.recipes.segmentation.predict import TrainedUNet
 
     network = TrainedUNet(run, model, chosen_device(cpu))
-    segment_scans(network, images, out, labels, force, overwrite)
+    segment_scans(network, images, out, labels, force, job)

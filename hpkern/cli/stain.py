@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 import typer
 
 from hpkern.cli import batch
-from hpkern.cli.options import Overwrite
+from hpkern.cli.options import Overwrite, Resume, Shard, chosen_device
 
 app = typer.Typer(no_args_is_help=True, help="Work with stained histology images.")
 
@@ -70,6 +70,7 @@ def jitter(
 
 
 @app.command()
+@batch.resumable()
 def normalize(
     images: Annotated[list[Path], typer.Argument(help="Image files, or folders of them.")],
     out: Annotated[
@@ -110,9 +111,12 @@ def normalize(
         int, typer.Option(min=0, max=2**32, help="The seed for training the network.")
     ] = 0,
     device: Annotated[str, typer.Option(help="Where to compute: cpu, cuda or cuda:N.")] = "cpu",
+    shard: Shard = None,
+    resume: Resume = False,
     overwrite: Overwrite = False,
 ) -> None:
     """Give images the staining of a template, and write a before-and-after sheet."""
+    job = batch.Batch(shard, resume, overwrite)
     _check_choice(method, template, load, steps)
     if save and save.suffix.lower() == ".png":
         raise ValueError(f"--save writes a state_dict, such as fitted.pt, got the name {save}")
@@ -122,17 +126,20 @@ def normalize(
     from rich.progress import MofNCompleteColumn, Progress
 
     from hpkern import stain
-    from hpkern._files import Outputs
     from hpkern.bench.report import usable_device
     from hpkern.cli import stain_files
     from hpkern.data.images import find_images
     from hpkern.data.tensor_files import save_tensors
 
     where, templates = usable_device(device), find_images(template or [])
-    targets, sheet = stain_files.plan(images, out), out / stain_files.SHEET_NAME
+    if device == "cuda":
+        where = torch.device(chosen_device(cpu=False))
+    if save and (job.rank > 0 or (resume and save.exists())):
+        save = None
+    targets, sheet = stain_files.plan(images, out), job.summary(out / stain_files.SHEET_NAME)
     inputs = [*targets, *templates, *filter(None, [load])]
-    results = [*targets.values(), sheet, *filter(None, [save])]
-    outputs = Outputs(results, inputs=inputs, overwrite=overwrite)
+    results = {path: [target] for path, target in targets.items()}
+    paths, outputs = job.plan(results, inputs, [sheet, *filter(None, [save])])
     batch.list_unused([*images, *(template or [])], inputs, "it is not an image")
 
     console = Console(stderr=True)
@@ -152,8 +159,10 @@ def normalize(
             normalizer.fit_source(tiles if one_slide else None)
         if save:
             outputs.write(save, functools.partial(save_tensors, normalizer.state_dict()))
-        outcomes = stain_files.normalize_files(normalizer, targets, where, outputs)
-        done = list(bar.track(outcomes, len(targets), description="Normalising"))
+        outcomes = stain_files.normalize_files(
+            normalizer, {p: targets[p] for p in paths}, where, outputs
+        )
+        done = list(bar.track(outcomes, len(paths), description="Normalising"))
 
     typer.echo(f"{type(normalizer).__name__}({normalizer.extra_repr()})")
     if save:

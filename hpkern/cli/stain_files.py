@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -87,7 +88,7 @@ def normalize_files(
     Decoding and encoding take most of the time, so threads share the files.
     """
     sources, normalizer_lock = list(targets), threading.Lock()
-    shown = {sources[index * len(sources) // _SHEET_PAIRS] for index in range(_SHEET_PAIRS)}
+    shown = set(sources[:: math.ceil(len(sources) / _SHEET_PAIRS) or 1])
 
     def process(source: Path) -> Outcome:
         try:

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from hpkern.cli.batch import flat_targets
+from hpkern.cli.batch import Batch, flat_targets
 from tests import tiny_resnet  # noqa: F401 (the stored run uses it)
 from tests.commands import invoke
 from tests.released import RELEASES
@@ -58,3 +58,50 @@ def test_overwrite_never_replaces_an_input(command, tiles):
     result = invoke(*command, tiles / "jitter.png", "--out", tiles, "--overwrite")
     assert result.exit_code == 1 and "one of the inputs" in result.stderr
     assert (tiles / "jitter.png").read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    ("variables", "expected"),
+    [
+        ("", (0, 1)),
+        ("RANK=2 WORLD_SIZE=3", (2, 3)),
+        ("SLURM_PROCID=1 SLURM_NTASKS=4 SLURM_STEP_NUM_TASKS=2", (1, 2)),
+        ("RANK=5 WORLD_SIZE=8 SLURM_PROCID=1 SLURM_STEP_NUM_TASKS=2", (5, 8)),
+        ("SLURM_PROCID=0 SLURM_NTASKS=4", (0, 1)),  # a job script without srun
+        ("SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=4 SLURM_PTY_PORT=1", (0, 1)),
+        ("SLURM_ARRAY_TASK_ID=2 SLURM_ARRAY_TASK_COUNT=4", (0, 1)),
+    ],
+)
+def test_files_are_divided_only_among_copies_of_the_command(variables, expected, monkeypatch):
+    monkeypatch.setattr("os.environ", dict(each.split("=") for each in variables.split()))
+    launched, by_hand = Batch(None, False, False), Batch("1/1", False, False)
+    assert (launched.rank, launched.processes) == expected and by_hand.share("abc") == [*"abc"]
+
+
+@pytest.mark.parametrize("shard", ["0/2", "3/2", "2", "a/b", ""])
+def test_a_wrong_shard_is_refused(shard):
+    with pytest.raises(ValueError, match="--shard must be I/N"):
+        Batch(shard, False, False)
+
+
+@pytest.mark.parametrize("name", ["normalize", "explain"])
+def test_shards_and_resuming_give_the_results_of_one_process(name, tmp_path):
+    def run(out, *options):
+        result = invoke(*COMMANDS[name], tmp_path / "in", "--out", tmp_path / out, *options)
+        assert result.exit_code == 0, result.output
+        return {path.name: path.read_bytes() for path in (tmp_path / out).glob("?.png")}
+
+    (tmp_path / "in").mkdir()
+    for number in range(3):
+        Image.new("RGB", (32, 32), (180, 100 + number, 170)).save(tmp_path / f"in/{number}.png")
+    expected = run("one")
+    assert run("many", "--shard", "1/2").keys() == {"0.png", "2.png"}
+    assert run("many", "--shard", "2/2") == expected == run("many", "--shard", "4/4")
+    (tmp_path / "many/0.png").unlink()
+    (tmp_path / "many/2.png").write_bytes(b"done")
+    assert run("many", "--shard", "1/2", "--resume") == expected | {"2.png": b"done"}
+
+
+def test_an_input_is_not_taken_for_a_finished_result(tiles):
+    result = invoke("stain normalize", tiles / "jitter.png", "--out", tiles, "--resume")
+    assert result.exit_code == 1 and "one of the inputs" in result.stderr

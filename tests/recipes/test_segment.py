@@ -120,6 +120,12 @@ def test_a_folder_is_labelled_in_its_own_formats_and_scored(run, tmp_path):
     dice = 2 * (found & truth).sum() / (found.sum() + truth.sum())
     assert float(rows[-1]["dice"]) == pytest.approx(dice) and float(rows[-1]["hd95_mm"]) <= 16
 
+    (tmp_path / "out/c.mhd").unlink()
+    result = segment(run, *arguments, "--shard", "1/2", "--resume")
+    assert "Kept" in result.stdout and (tmp_path / "out/c.mhd").exists()
+    shard = (tmp_path / "out/scores-1of2.csv").read_text().splitlines()
+    assert list(csv.DictReader(shard)) == [row for row in rows if row["case"] != "b"]
+
     (tmp_path / "scans/b_0001.nrrd").write_bytes(b"NRRD")
     result = invoke("segment --overwrite", run, *arguments)
     assert result.exit_code == 1 and "b_0001.nrrd" in result.stderr and "c.mhd" in result.stdout
