@@ -11,9 +11,9 @@
 //
 // Transformed in full, 3×3×3 weights would be eight times as large. So only their depth is
 // transformed beforehand, and the rest a row of points at a time, just before it is used.
-#include "common/memory.h"
 #include "common/parallel.h"
 #include "conv/plan.h"
+#include "conv/workspace.h"
 
 namespace hpkern::conv {
 namespace {
@@ -256,10 +256,11 @@ void convolve(Launch launch, Tensor source, Tensor weight, Tensor bias, Tensor t
   const int64_t weights_size = target ? packed_size : 0;
   const int64_t shared_size = weights_size + (sums_gradient ? packed_size : 0);
   const int64_t scratch_size = Scratch(plan, sums_gradient, nullptr).size;
-  const Buffer<Vec> memory(shared_size + workers * scratch_size);
-  Vec *const weights = memory.data(), *const gradient = memory.data() + weights_size;
+  const Workspace workspace(shared_size + workers * scratch_size);
+  Vec* const memory = workspace.data();
+  Vec *const weights = memory, *const gradient = memory + weights_size;
   const auto scratch_of = [&](int worker) {
-    return Scratch(plan, sums_gradient, memory.data() + shared_size + worker * scratch_size);
+    return Scratch(plan, sums_gradient, memory + shared_size + worker * scratch_size);
   };
   const auto blocks_of = [&](int64_t task) {
     return Range::part(task / plan.slices, plan.chunks, plan.blocks);

@@ -46,7 +46,8 @@ def _can_change(layer: nn.Module) -> bool:
 def _can_gain(layer: nn.Module, model_has_norms: bool) -> bool:
     """Asking on every call takes microseconds, which add up in a network of small layers."""
     if isinstance(layer, nn.Sequential):
-        return any(isinstance(each, layers.NORMS) for each in layer)
+        inner = (each if isinstance(each, nn.Sequential) else [each] for each in layer)
+        return any(isinstance(each, layers.NORMS) for group in inner for each in group)
     if isinstance(layer, layers.ACTIVATIONS):
         return model_has_norms
     if isinstance(layer, layers.CONVOLUTIONS) and not model_has_norms:

@@ -5,9 +5,8 @@ which then also raises the errors that users know. Under torch.compile only the 
 since the compiler fuses the rest and decides for itself what to save.
 """
 
-import copy
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
 import torch
@@ -15,6 +14,7 @@ from torch import Tensor, nn
 from torch.overrides import handle_torch_function
 
 from hpkern._runtime import torch_compat
+from hpkern._runtime.memory import with_huge_pages
 from hpkern.nn.acceleration import conv, norm, pool
 from hpkern.ops.conv import functional as conv_functional
 from hpkern.ops.conv.functional import Options, per_axis
@@ -82,7 +82,7 @@ class _TransposedConvolution(_AnyConvolution):
 class _Norm(Accelerated):
     def forward(self, input: Tensor) -> Tensor:
         if self.takes(input):
-            return self.with_activation(input, 1.0)
+            return self.with_activation(input, 1.0, may_overwrite=False)
         return self.original.forward(self, input)
 
     def takes(self: Any, x: Any) -> bool:
@@ -102,12 +102,14 @@ class _Norm(Accelerated):
             and NORM_KERNELS.select_for_layer(x) != "reference"
         )
 
-    def with_activation(self: Any, x: Tensor, slope: norm.Slope) -> Tensor:
+    def with_activation(self: Any, x: Tensor, slope: norm.Slope, may_overwrite: bool) -> Tensor:
         is_group_norm = isinstance(self, nn.GroupNorm)
         if is_group_norm and x.is_cuda and torch.is_autocast_enabled("cuda"):
             x = x.to(torch.promote_types(x.dtype, torch.float32))  # as autocast does
         groups = self.num_groups if is_group_norm else self.num_features
-        return _on_plain_tensor(norm.normalize, x, groups, self.weight, self.bias, self.eps, slope)
+        return _on_plain_tensor(
+            norm.normalize, x, groups, self.weight, self.bias, self.eps, slope, may_overwrite
+        )
 
 
 class _Activation(Accelerated):
@@ -147,19 +149,31 @@ class _Activation(Accelerated):
 
 
 class _Sequential(Accelerated):
-    """Nobody else sees what its layers pass on, so a norm and its activation can be one pass."""
+    """Nobody else sees what its layers pass on. So a norm and its activation can be one pass, which
+    in inference can overwrite the output of the convolution before it."""
 
     def forward(self: Any, input: Any) -> Any:
         if torch.compiler.is_compiling():
             return self.original.forward(self, input)
-        layers, index = list(self), 0
+        layers, index = list(_flattened(self)), 0
         while index < len(layers):
             layer, last = layers[index], _activation_of(layers, index)
             if last is not None and layer.takes(input) and layers[last].takes(input):
-                input, index = layer.with_activation(input, layers[last].slope()), last + 1
+                is_private = index > 0 and _returns_fresh_tensor(layers[index - 1])
+                input = layer.with_activation(input, layers[last].slope(), is_private)
+                index = last + 1
             else:
                 input, index = layer(input), index + 1
         return input
+
+
+def _flattened(container: Any) -> Iterator[Any]:
+    """MONAI keeps a block's norm and activation in a container of their own."""
+    for layer in container:
+        if isinstance(layer, _Sequential) and _only_runs_forward(layer):
+            yield from _flattened(layer)
+        else:
+            yield layer
 
 
 def _activation_of(layers: list[nn.Module], index: int) -> int | None:
@@ -167,7 +181,7 @@ def _activation_of(layers: list[nn.Module], index: int) -> int | None:
     if not isinstance(layers[index], _Norm):
         return None
     for last, layer in enumerate(layers[index:], index):
-        if torch_compat.has_hooks(layer) or "forward" in vars(layer):
+        if not _only_runs_forward(layer):
             return None
         if isinstance(layer, _Activation):
             return last
@@ -175,6 +189,15 @@ def _activation_of(layers: list[nn.Module], index: int) -> int | None:
         if last > index and not (is_idle_dropout or type(layer) is nn.Identity):
             return None
     return None
+
+
+def _returns_fresh_tensor(layer: nn.Module) -> bool:
+    return original_class(layer) in CONVOLUTIONS and _only_runs_forward(layer)
+
+
+def _only_runs_forward(layer: nn.Module) -> bool:
+    """Whether calling the layer runs its class's `forward`, and nothing that could watch it."""
+    return not torch_compat.has_hooks(layer) and "forward" not in vars(layer)
 
 
 class _MaxPool(Accelerated):
@@ -195,13 +218,22 @@ class _UpCat(Accelerated):
     size, and where that adds nothing it still makes a copy and saves the original."""
 
     def forward(self: Any, x: Tensor, x_e: Tensor | None) -> Tensor:
-        if torch_compat.is_tracing() or not (_is_real(x) and _is_real(x_e)):
+        if x_e is None or torch_compat.is_tracing() or not (_is_real(x) and _is_real(x_e)):
             return self.original.forward(self, x, x_e)
-        layer = self
-        if x_e is not None and x_e.shape[2:] == tuple(2 * size for size in x.shape[2:]):
-            layer = copy.copy(self)
-            layer.is_pad = False
-        return self.original.forward(layer, x, x_e)
+        if x_e.shape[2:] != tuple(2 * size for size in x.shape[2:]):
+            return self.original.forward(self, x, x_e)
+        return self.convs(_concatenate(x_e, self.upsample(x)))
+
+
+def _concatenate(first: Tensor, second: Tensor) -> Tensor:
+    """Along the channels; in inference into huge pages, which is over twice as fast."""
+    pair = first, second
+    is_plain = all(torch_compat.is_plain(each) and each.is_contiguous() for each in pair)
+    is_inference = not (torch.is_grad_enabled() or torch_compat.in_function_transform())
+    if not (is_inference and is_plain and first.dtype == second.dtype):
+        return torch.cat(pair, 1)
+    out = first.new_empty(len(first), first.shape[1] + second.shape[1], *first.shape[2:])
+    return torch.cat(pair, 1, out=with_huge_pages(out))
 
 
 _MIXINS: dict[type[nn.Module], type[Accelerated]] = {

@@ -19,11 +19,19 @@ Slope = float | Tensor
 
 
 def normalize(
-    x: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float, slope: Slope
+    x: Tensor,
+    groups: int,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    slope: Slope,
+    may_overwrite: bool,
 ) -> Tensor:
     """Group norm and an activation, whose output the next layer need not save."""
     backend = KERNELS.select_for_layer(x)
     if not torch.is_grad_enabled():
+        if may_overwrite:  # Clearing fresh memory would take longer than the norm itself.
+            return norm.group_norm_act_(x, groups, weight, bias, eps, slope, backend)
         return norm.group_norm_act(x, groups, weight, bias, eps, slope, backend=backend)
     y = GroupNorm.apply(x, weight, bias, slope, groups, eps, backend)
     _offer_normalized(y, eps, slope, backend)

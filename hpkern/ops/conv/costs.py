@@ -98,8 +98,11 @@ def _pytorch_cost(
     is_slow = len(x) == 5 and x[0] == 1 and math.prod(x[:4]) <= 20480 and weight[-1] == 3
     per_pass = (3 if is_slow else 1.1) * products + moving + 60 * math.prod(weight) + 2e6
     # A large result is fresh memory, which PyTorch touches in pages of 4 KiB and we in huge ones.
-    result = math.prod(x if backward else y)
-    page_faults = 100 * result if result >= 2**20 else 0
+    # So are the reordered copies, though the C library can more often reuse those.
+    fresh = [(100, x if backward else y)]
+    if not channels_last and math.prod(weight[2:]) > 1:
+        fresh += [(50, x), (50, y)]
+    page_faults = sum(cost * math.prod(each) for cost, each in fresh if math.prod(each) >= 2**19)
     return (2.4 * per_pass if backward else per_pass) + page_faults
 
 

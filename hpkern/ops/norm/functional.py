@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from hpkern._runtime.layouts import layout_of
 from hpkern.ops.norm import checks, operators, reference
 from hpkern.ops.norm.operators import Gradients
 from hpkern.ops.norm.primitives import KERNELS
@@ -59,6 +60,22 @@ def forward(
     checks.check_arguments(x, num_groups, weight, bias, slopes, eps)
     y, mean, rstd = reference.forward(x, num_groups, weight, bias, slopes, slope, eps)
     return y, mean.detach(), rstd.detach()
+
+
+def group_norm_act_(
+    x: Tensor,
+    num_groups: int,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    negative_slope: float | Tensor,
+    backend: str,
+) -> Tensor:
+    """`group_norm_act` for inference, which overwrites x where it can. Use only the result."""
+    if backend == "reference" or x.stride() != layout_of(x).strides:
+        return group_norm_act(x, num_groups, weight, bias, eps, negative_slope, backend=backend)
+    operators.forward_in_place(x, num_groups, weight, bias, *_split(negative_slope), eps, backend)
+    return x
 
 
 def apply(

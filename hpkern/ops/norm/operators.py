@@ -43,6 +43,31 @@ def forward(
     return y, mean, rstd
 
 
+@operator("norm_forward_", mutates=("x",))
+def forward_in_place(
+    x: Tensor,
+    groups: int,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    slopes: Tensor | None,
+    slope: float,
+    eps: float,
+    backend: str,
+) -> None:
+    """Replace x by `forward`'s y."""
+    checks.check_arguments(x, groups, weight, bias, slopes, eps)
+    kernels = KERNELS.primitives(KERNELS.resolve(backend, x, weight, bias, slopes))
+    layout = layout_of(x)
+    if x.stride() != layout.strides:
+        raise ValueError(f"x must be contiguous or channels-last, got the strides {x.stride()}")
+    parameters = _parameters(x, *_empty_statistics(x, groups), weight, bias, slopes, slope)
+    kernels.forward(x, x, parameters, eps, layout.channels_last)
+    torch.autograd.graph.increment_version(x)
+
+
+forward_in_place.register_fake(lambda *_: None)
+
+
 def _empty_statistics(x: Tensor, groups: int) -> tuple[Tensor, Tensor]:
     mean = new_empty(x, x.shape[0], groups, dtype=torch.float64)
     return mean, torch.empty_like(mean)

@@ -51,5 +51,8 @@ def test_same_results_in_less_memory(name):
         results.append(output_and_gradients(model, each))
     (y, gradients), (expected_y, expected_gradients) = results
     assert y.stride() == expected_y.stride() and error(y, expected_y) < 1e-4
+    torch.manual_seed(0)
+    with torch.no_grad():
+        assert error(fast(x), expected_y) < 1e-4
     # Where rounding moves a value across a ReLU's kink, its share of the gradient changes.
     assert error(gradients, expected_gradients) < 1e-2

@@ -87,6 +87,21 @@ def test_any_sequence_of_layers(names, training):
     assert_close(models[1].state_dict(), models[0].state_dict())
 
 
+@pytest.mark.parametrize("hooked", [None, "0", "1", "1.0"])
+def test_inference_overwrites_only_what_nobody_else_has(hooked):
+    def step(model):
+        seen, x = [], original.clone()
+        if hooked:
+            layer = model.get_submodule(hooked)
+            layer.register_forward_hook(lambda _, inputs, output: seen.extend([*inputs, output]))
+        with torch.no_grad():
+            return model(x), model[1](x), x, *seen
+
+    block = nn.Sequential(nn.GroupNorm(2, 4), nn.ReLU())
+    original = volume(4)
+    assert_same_step(with_accelerated_copy(nn.Sequential(nn.Conv3d(4, 4, 3), block)), step)
+
+
 def test_parameters_state_and_classes_stay():
     model = UNet()
     before, text, kinds = (
