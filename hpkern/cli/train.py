@@ -38,17 +38,17 @@ def command(package: str) -> TyperCommand:
         given = {name: value for name, value in flags.items() if value is not None}
         chosen = settings.combine(preset, config, **given)
         with resumable(out):
-            from hpkern.recipes.runner.folder import check_free
+            from hpkern.recipes.runner.folder import check_free, earlier_settings
 
+            if earlier := earlier_settings(out, chosen):
+                chosen = settings.combine(preset, config, earlier=earlier, **given)
             check_free(out, chosen)  # before the data are read
             importlib.import_module(f"{package}.train").train(chosen, out)
 
     presets = "|".join(settings.presets)
     parameters = [
         _flag("out", Path, ..., help="The run folder. An unfinished run in it resumes."),
-        _flag(
-            "preset", str, None, help="A set of defaults, which flags override.", metavar=presets
-        ),
+        _flag("preset", str, None, help=_presets_help(settings), metavar=presets),
         _flag("config", Path, None, help="A YAML file of settings, which flags override."),
         *(_setting_flag(settings, name) for name in settings.model_fields),
     ]
@@ -57,6 +57,26 @@ def command(package: str) -> TyperCommand:
     single = typer.Typer(add_completion=False)
     single.command(settings.recipe, help=settings.__doc__)(train)
     return typing.cast(TyperCommand, typer.main.get_command(single))
+
+
+def _presets_help(settings: "type[RecipeSettings]") -> str:
+    """Each preset as the flags that it stands for."""
+    defaults, lines = settings.combine(), ["A set of defaults, which flags override."]
+    for preset in settings.presets:
+        changed = [each for each in settings.combine(preset) if each not in defaults]
+        lines.append(f"{preset}: {' '.join(_as_flag(*each) for each in changed)}")
+    return "\n\n".join(lines)
+
+
+def _as_flag(name: str, value: object) -> str:
+    name = name.replace("_", "-")
+    if isinstance(value, bool):
+        return f"--{name}" if value else f"--no-{name}"
+    return f"--{name} {_as_text(value)}"
+
+
+def _as_text(value: object) -> str:
+    return ",".join(map(str, value)) if isinstance(value, tuple) else str(value)
 
 
 def _flag(name: str, kind: Any, default: Any, *names: str, **option: Any) -> inspect.Parameter:
@@ -73,10 +93,9 @@ def _setting_flag(settings: "type[RecipeSettings]", name: str) -> inspect.Parame
     field = settings.model_fields[name]
     types = settings.types_of(name)
     default = None if field.is_required() else field.default
-    shown = ",".join(map(str, default)) if isinstance(default, tuple) else str(default)
     option: dict[str, Any] = {
         "help": " ".join((field.description or "").split()),
-        "show_default": default is not None and shown,
+        "show_default": default is not None and _as_text(default),
         "rich_help_panel": "Machine" if name in settings.machine else "Settings",
     }
     if bool in types:

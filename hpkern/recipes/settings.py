@@ -48,6 +48,9 @@ class RecipeSettings(pydantic.BaseModel):
     """The settings that describe the machine. They may change when a run resumes."""
     only_for_scores: ClassVar[tuple[str, ...]] = ()
     """The settings that no training depends on. They may change too."""
+    retuned: ClassVar[tuple[str, ...]] = ()
+    """The settings whose default or preset value has changed since 0.3.0. A run that it began
+    keeps its own values of them, so that the same command still resumes it."""
 
     data: Annotated[Path, AfterValidator(lambda path: path.expanduser().resolve())] | None = None
     """The data set: a folder or a CSV file."""
@@ -72,8 +75,18 @@ class RecipeSettings(pydantic.BaseModel):
     """How often to save a checkpoint, and so the most work that a killed run loses."""
 
     @classmethod
-    def combine(cls, preset: str | None = None, config: Path | None = None, **values: Any) -> Self:
-        """The defaults, overridden by a preset, then by a YAML file, then by `values`."""
+    def combine(
+        cls,
+        preset: str | None = None,
+        config: Path | None = None,
+        *,
+        earlier: Mapping[str, Any] | None = None,
+        **values: Any,
+    ) -> Self:
+        """The defaults, overridden by a preset, then by a YAML file, then by `values`.
+
+        `earlier` holds what a resumed run began with, which overrides only the first two.
+        """
         from_file = _read_yaml(config) if config else {}
         from_file |= {name: None for name, value in from_file.items() if cls._is_null(name, value)}
         preset_in_file = from_file.pop("preset", None)
@@ -81,7 +94,8 @@ class RecipeSettings(pydantic.BaseModel):
         if preset is not None and str(preset) not in cls.presets:
             raise ValueError(f"preset must be one of {', '.join(cls.presets)}, got {preset!r}")
         try:
-            return cls(**{**(cls.presets[preset] if preset else {}), **from_file, **values})
+            from_preset = cls.presets[preset] if preset else {}
+            return cls(**{**from_preset, **(earlier or {}), **from_file, **values})
         except pydantic.ValidationError as error:
             raise ValueError("; ".join(map(_explain, error.errors()))) from None
 

@@ -3,6 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from hpkern.cli.train import command
+from hpkern.recipes import RECIPES
 from hpkern.recipes.stain_study.settings import Settings as Study
 from hpkern.recipes.transfer.settings import Settings as Transfer
 from tests.recipes.toy import train as toy
@@ -93,3 +94,17 @@ def test_an_empty_value_or_a_null_number_leaves_a_setting_unset(tmp_path):
     (tmp_path / "a.yaml").write_text("preset: quick\nrates: null\npositive:\n")
     settings = Transfer.combine(config=tmp_path / "a.yaml")
     assert settings.rates is settings.positive is None
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_help_spells_each_preset_as_flags_that_mean_the_same(recipe, monkeypatch):
+    package = f"hpkern.recipes.{recipe.replace('-', '_')}"
+    seen, train = [], command(package)
+    monkeypatch.setattr(f"{package}.train.train", lambda settings, out: seen.append(settings))
+    (option,) = [each for each in train.params if each.name == "preset"]
+    spelt = dict(line.split(": ") for line in option.help.split("\n\n")[1:])
+    assert "|".join(spelt) == option.metavar
+    for preset, flags in spelt.items():
+        for line in flags, f"--preset {preset}":
+            train.main(["--out", "run", *line.split()], standalone_mode=False)
+        assert seen.pop() == seen.pop()

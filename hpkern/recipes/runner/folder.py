@@ -91,6 +91,13 @@ def first_format(folder: Path) -> int:
     return _header(folder).began_in_format if is_begun else FORMAT
 
 
+def earlier_settings(folder: Path, settings: RecipeSettings) -> dict[str, Any]:
+    """The `retuned` settings of the run in this folder, if it began in an older format."""
+    if first_format(folder) == FORMAT or (header := _header(folder)).recipe != settings.recipe:
+        return {}
+    return {name: value for name, value in header.settings.items() if name in settings.retuned}
+
+
 def load_run(folder: Path, settings: type[_Settings]) -> SavedRun[_Settings]:
     """A finished run of the recipe that has these settings."""
     header = _header(folder)
