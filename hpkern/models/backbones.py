@@ -113,7 +113,7 @@ def _pretrained_config(name: str) -> PretrainedCfg:
         checkpoint = None
     if checkpoint is None:
         raise ValueError(
-            f"expected the name of a timm model, such as resnet50.a1_in1k, got {name!r}"
+            f"expected the name of a timm model, such as resnet50.tv_in1k, got {name!r}"
         )
     return checkpoint
 

@@ -22,7 +22,7 @@ def test_every_stain_group_can_be_chosen():
 @pytest.mark.parametrize("group", GROUPS)
 def test_only_training_images_are_augmented(group):
     normalize = Normalize([0.5] * 3, [0.5] * 3)
-    task = ClassificationTask(nn.Identity(), normalize, group)
+    task = ClassificationTask(nn.Identity(), normalize, group, accelerated=False)
     images = torch.randint(256, (4, 3, 16, 16), dtype=torch.uint8)
     with torch.autocast("cpu", torch.bfloat16):
         augmented = task.inputs(images)

@@ -59,7 +59,7 @@ def test_the_folder_holds_the_run(finished):
 
 def test_validation_picks_the_saved_weights(finished):
     out, results = finished
-    for arm, scores in results.items():
+    for arm, scores in results["arms"].items():
         best = min(scores["validation"], key=lambda each: each["error"])
         task = toy.Line(Settings()).eval()
         load_run(out, Settings).load_weights(task.network, arm)
@@ -68,7 +68,7 @@ def test_validation_picks_the_saved_weights(finished):
         )
         assert scores["best_step"] == best["step"]
         assert sum(case["error"] for case in cases) / 3 == pytest.approx(best["error"])
-    assert any(scores["best_step"] < 12 for scores in results.values())
+    assert any(scores["best_step"] < 12 for scores in results["arms"].values())
 
 
 @pytest.mark.parametrize("call", [1, 5, 12, 13, 19])
@@ -174,12 +174,13 @@ def test_the_test_set_is_read_once(finished, tmp_path, monkeypatch):
 
 
 def test_workers_change_nothing(finished, tmp_path):
-    assert toy.train(Settings(arms="a", workers=1), tmp_path)["a"] == finished[1]["a"]
+    results = toy.train(Settings(arms="a", workers=1), tmp_path)
+    assert results["arms"]["a"] == finished[1]["arms"]["a"]
 
 
 def test_max_steps_caps_every_training(tmp_path):
     results = toy.train(Settings(max_steps=2, precision="bf16"), tmp_path)
-    assert [scores["history"][-1]["step"] for scores in results.values()] == [2, 2]
+    assert [scores["history"][-1]["step"] for scores in results["arms"].values()] == [2, 2]
     assert (tmp_path / "report.html").exists()
 
 
@@ -268,8 +269,8 @@ def test_two_processes_give_the_same_results(launcher, flags, variables, tmp_pat
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("Report:") == 1
     shared = load_run(tmp_path / "two", Settings).results(dict)
-    assert [case["id"] for case in shared["a"]["test"]] == [13, 14, 15, 16, 17]
-    torch.testing.assert_close(shared, alone, rtol=1e-4, atol=1e-5)
+    assert [case["id"] for case in shared["arms"]["a"]["test"]] == [13, 14, 15, 16, 17]
+    torch.testing.assert_close(shared["arms"], alone["arms"], rtol=1e-4, atol=1e-5)
 
 
 @given(st.integers(1, 9), st.integers(1, 3), st.integers(1, 3), st.integers(0, 9))

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +11,7 @@ from torch.nn import functional as F
 from hpkern.data.splits import Split
 from hpkern.recipes.cam_audit.probes import Probe, Trunk
 from hpkern.recipes.cam_audit.settings import Settings
+from hpkern.recipes.runner.convergence import Problem, diagnose, guessing_loss
 
 CURVES = ("training_loss", "validation_loss", "test_accuracy")
 _TRAINING_LOSS, _VALIDATION_LOSS, _TEST_ACCURACY = range(len(CURVES))
@@ -60,3 +62,8 @@ class Fold(nn.Module):
             self.for_scores.update(self.probe, epoch, float(point[_VALIDATION_LOSS]))
         else:
             self.for_scores.update(self.probe, epoch, -epoch)
+
+    def problem(self, labels: Sequence[int], split: Split) -> Problem | None:
+        reached = self.curves[~self.curves.isnan().all(1)]  # --max-steps may have cut it short
+        losses, errors = (reached[:, each].tolist() for each in (_TRAINING_LOSS, _VALIDATION_LOSS))
+        return diagnose(losses, errors, guessing_loss([labels[index] for index in split.train]))

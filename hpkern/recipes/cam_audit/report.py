@@ -1,9 +1,11 @@
 """The report of `hpkern train cam-audit`."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from matplotlib.figure import Figure
 
+from hpkern.recipes.cam_audit.predict import HEADS
 from hpkern.recipes.classification import report as classification
 from hpkern.recipes.classification.report import Data, interval
 from hpkern.recipes.reporting.page import Block, Plot, Section, Table, cell
@@ -33,13 +35,15 @@ def _summary(results: Data) -> Section:
     if "map_network" in results:
         rows.append(_row(results, "Network at the maps' epoch", results["map_network"]))
     rows.append(_row(results, f"Maps ({mode})", results["maps"][mode]))
+    trainings: list[str | list[str]] = [HEADS] * len(rows)
     if "all_positive" in results:
+        trainings.append([])
         rows.append(_row(results, f"Always {network['positive']}", results["all_positive"]))
     accuracies = ", ".join(cell(fold["accuracy"]) for fold in results["folds"])
     blocks: list[Block] = [
         *classification.protocol_blocks(results["data"]),
         f"Accuracy of the folds: {accuracies}; mean {cell(results['mean_fold_accuracy'])}.",
-        _scores_table(results, rows),
+        replace(_scores_table(results, rows), trainings=trainings),
         f"Maps and network agree on {results['maps'][mode]['agreement']:.1%} of the images. "
         f"Disagreements: {results['disagreements']}. Near ties: {results['near_ties']}.",
     ]
@@ -149,7 +153,9 @@ def _folds(results: Data) -> Section:
         )
     columns["accuracy"] = "Accuracy"
     rows = [[number, *(fold[key] for key in columns)] for number, fold in enumerate(folds, 1)]
-    return Section("Folds", [Table(["Fold", *columns.values()], rows, rule), _curves(folds)])
+    trainings = [f"{HEADS}/fold{row[0]}" for row in rows]
+    table = Table(["Fold", *columns.values()], rows, rule, trainings)
+    return Section("Folds", [table, _curves(folds)])
 
 
 def _curves(folds: list[Data]) -> Plot:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from hpkern.data.splits import Split
 from hpkern.models.backbones import Classifier, Normalize
+from hpkern.nn.acceleration.accelerate import accelerate
 from hpkern.recipes.cam_audit import report
 from hpkern.recipes.cam_audit.audit import Audit, HeldOut
 from hpkern.recipes.cam_audit.features import Features
@@ -34,6 +35,8 @@ def train(settings: Settings, out: Path) -> dict[str, Any]:
         classifier = Classifier(settings.backbone, len(images.classes), settings.pretrained)
     if classifier.map_size(settings.size) < 2:
         raise ValueError(f"--size {settings.size} gives {settings.backbone} maps of a single cell")
+    if settings.accelerate:
+        accelerate(classifier)
     trunk = Trunk(classifier, settings.last_convolution)
     folds = [Fold(trunk, settings) for _ in splits]
 
@@ -47,6 +50,9 @@ def train(settings: Settings, out: Path) -> dict[str, Any]:
             pooled = _pooled_features(run, features, settings.augmented_copies)
             task = FoldsTask(folds, splits, images.labels, pooled, _POOLED_BATCH_SIZE, settings)
         run.fit(HEADS, task, task.plan())
+        del run.problems[HEADS]  # its loss is the folds' mean, and each has curves of its own
+        for number, (fold, split) in enumerate(zip(folds, splits, strict=True), start=1):
+            run.problems[f"{HEADS}/fold{number}"] = fold.problem(images.labels, split)
 
         tested = _test(run, features, folds, splits)
         audit = Audit(settings, images, tested)

@@ -41,7 +41,11 @@ def interval(estimate: Data) -> str:
 
 
 def metrics_table(
-    rows: Mapping[str, Data], caption: str = "", metrics: Sequence[str] = HEADLINE, first: str = ""
+    rows: Mapping[str, Data],
+    caption: str = "",
+    metrics: Sequence[str] = HEADLINE,
+    first: str = "",
+    trainings: Sequence[str] = (),
 ) -> Table:
     """A row for each named `scores["overall"]`, with those of the `metrics` that all have."""
     shown = [name for name in metrics if all(name in overall for overall in rows.values())]
@@ -49,6 +53,7 @@ def metrics_table(
         [first, *(METRICS[name] for name in shown)],
         [[row, *(interval(overall[name]) for name in shown)] for row, overall in rows.items()],
         caption,
+        trainings,
     )
 
 

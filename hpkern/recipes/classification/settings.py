@@ -36,6 +36,8 @@ class ClassifierSettings(RecipeSettings):
     """The side of the square that each whole image is resized to, in pixels."""
     augment: Augment = "none"
     """The group of augmentations to apply to the training images."""
+    accelerate: bool = True
+    """Use hpkern.accelerate, which gives the same network sooner on a CPU."""
 
     def positive_class(self, classes: Sequence[str]) -> int | None:
         """The index of the diseased class, if there are two. It is never guessed."""

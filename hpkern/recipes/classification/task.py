@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from hpkern.data.images.image_set import ImageSet
+from hpkern.nn.acceleration.accelerate import accelerate
 from hpkern.recipes.classification.settings import Augment
 from hpkern.recipes.runner import Plan, Run, Task
 from hpkern.stain.groups import augmentation
@@ -20,8 +21,12 @@ class ClassificationTask(Task):
     Subclasses give `optimizer`. Batches stay uint8 until they are on the device.
     """
 
-    def __init__(self, network: nn.Module, normalize: nn.Module, augment: Augment = "none") -> None:
+    def __init__(
+        self, network: nn.Module, normalize: nn.Module, augment: Augment, accelerated: bool
+    ) -> None:
         super().__init__(network)
+        if accelerated:
+            accelerate(network)
         self.normalize = normalize
         self.augment = nn.Identity() if augment == "none" else augmentation(augment)
 
@@ -45,10 +50,19 @@ class ClassificationTask(Task):
         return self.network(self.inputs(batch[0])).float()
 
 
-def epoch_plan(dataset: Any, validation: Any, epochs: int, batch_size: int, seed: int) -> Plan:
+def epoch_plan(
+    dataset: Any,
+    validation: Any,
+    epochs: int,
+    batch_size: int,
+    seed: int,
+    patience: int | None = None,
+) -> Plan:
     """Whole epochs, each followed by a validation unless that data set is empty."""
     epoch = math.ceil(len(dataset) / batch_size)
-    return Plan(dataset, epochs * epoch, batch_size, seed, validation or None, epoch)
+    return Plan(
+        dataset, epochs * epoch, batch_size, seed, validation or None, epoch, patience=patience
+    )
 
 
 def predict(

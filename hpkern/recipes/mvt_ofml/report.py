@@ -37,7 +37,7 @@ def _summary(results: Data) -> list[Block]:
     overall = {name: model["scores"]["overall"] for name, model in models.items()}
     blocks = [
         *common.protocol_blocks(results["data"]),
-        common.metrics_table(overall, caption.strip(), _COMPARED, "Model"),
+        common.metrics_table(overall, caption.strip(), _COMPARED, "Model", [*models]),
     ]
     if results["diverged"]:
         blocks.append(f"Diverged, and left out: {', '.join(results['diverged'])}.")

@@ -17,8 +17,9 @@ class MutualTask(ClassificationTask):
     network: MvtOfml
 
     def __init__(self, network: MvtOfml, settings: Settings) -> None:
-        super().__init__(network, Normalize.of(settings.backbone), settings.augment)
-        self.settings = settings
+        normalize = Normalize.of(settings.backbone)
+        super().__init__(network, normalize, settings.augment, settings.accelerate)
+        self.settings, self.judged_term = settings, network.output
 
     def training_step(self, batch: Any) -> Tensor:
         images, labels = batch

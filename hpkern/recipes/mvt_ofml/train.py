@@ -20,6 +20,7 @@ from hpkern.recipes.mvt_ofml.settings import Settings
 from hpkern.recipes.mvt_ofml.task import MutualTask
 from hpkern.recipes.mvt_ofml.variants import Variant
 from hpkern.recipes.runner import Plan, Run, open_run, seeded
+from hpkern.recipes.runner.convergence import guessing_loss
 
 _PAPER_FLAWS = "There is no validation set, so any choice among models rests on test scores."
 
@@ -73,6 +74,7 @@ def _train_and_test(
     with seeded(settings.seed, 1):
         network = create_network(settings, variant, len(images.classes), resnet)
     task = MutualTask(network, settings)
+    task.chance_loss = guessing_loss([images.labels[index] for index in split.train])
     training = run.fit(name, task, plan(settings, variant, images, split))
     results, logits = evaluate_model(run, name, task, images, split.test)
     return {

@@ -63,7 +63,7 @@ def _summary(results: dict[str, Any]) -> Section:
         f"{name} {row['lost_labels']}" for name, row in variants.items() if row["lost_labels"]
     ]:
         notes.append(f"Labels lost in warping, with Dice 0 and no HD95: {', '.join(lost)}.")
-    table = Table((*header, "ms per step", "ms per pair"), rows, caption)
+    table = Table((*header, "ms per step", "ms per pair"), rows, caption, [*variants])
     return Section("Summary", [*filter(None, notes), table])
 
 
@@ -111,7 +111,8 @@ def _overlap(results: dict[str, Any]) -> Section:
         "Paired differences in Dice. An interval over subjects says nothing about how far another "
         "seed would move it; --repeats adds t intervals over seeds."
     )
-    comparison = [Table(("Variant", *columns.values()), rows, caption)] if columns else []
+    table = Table(("Variant", *columns.values()), rows, caption, [first, *others])
+    comparison = [table] if columns else []
     by_label = zip(
         results["labels"], *(row["dice_by_label"] for row in variants.values()), strict=True
     )

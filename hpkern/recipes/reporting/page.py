@@ -26,6 +26,9 @@ class Table:
     rows: Sequence[Sequence[Any]]
     """Floats get three decimals, an Estimate its interval, and None and NaN show as n/a."""
     caption: str = ""
+    trainings: Sequence[str | Sequence[str]] = ()
+    """For each row, the trainings that its figures rest on: "bpca" stands for "bpca/seed0" and all
+    others in that folder. The runner marks the rows whose trainings have not converged."""
 
 
 @dataclass(frozen=True)

@@ -37,7 +37,8 @@ def _trainings(trainings: Mapping[str, Mapping[str, Any]]) -> Section:
     ]
     header = ("Training", "Steps", "Chosen step", "Validation error", "ms per step", "Loading")
     note = "The time is the median step, with its loading of data and without validation."
-    return Section("Training", [Plot(_curves(trainings)), Table(header, rows, note)])
+    table = Table(header, rows, note, list(trainings))
+    return Section("Training", [Plot(_curves(trainings)), table])
 
 
 def _curves(trainings: Mapping[str, Mapping[str, Any]]) -> Figure:

@@ -38,6 +38,8 @@ class Plan:
     """Draw items with replacement, in proportion to these, instead of shuffling."""
     shuffle: bool = True
     """False keeps the order of a dataset that has one of its own."""
+    patience: int | None = None
+    """Stop early after this many validations in a row that do not improve on the best."""
 
 
 class Sample(NamedTuple):

@@ -1,11 +1,13 @@
 """What is kept of a training as it goes: its curves, its times and its best weights."""
 
 import math
-from typing import Any
+from typing import Any, NotRequired
 
 import numpy as np
 from torch import Tensor, nn
 from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
+
+from hpkern.recipes.runner.convergence import Problem
 
 
 class TrainingRecord(TypedDict):
@@ -20,6 +22,8 @@ class TrainingRecord(TypedDict):
     best_step: int
     best_error: float | None
     """None if there was no validation."""
+    problem: NotRequired[Problem | None]
+    """Absent from what 0.3.0 stored."""
 
 
 class History:
@@ -40,7 +44,11 @@ class History:
             self.best_step, self.best_error = step, scores["error"]
             self.best_weights = copy_of_weights(network)
 
-    def record(self, steps: int) -> TrainingRecord:
+    def validations_since_best(self) -> int:
+        steps = [each["step"] for each in self.validation]
+        return len(steps) if self.best_error is None else steps[::-1].index(self.best_step)
+
+    def record(self, steps: int, problem: Problem | None) -> TrainingRecord:
         # The first step also warms up caches and allocators.
         whole, loading = np.array(self.seconds[1:] or self.seconds).T
         return TrainingRecord(
@@ -51,6 +59,7 @@ class History:
             validation=self.validation,
             best_step=self.best_step,
             best_error=self.best_error,
+            problem=problem,
         )
 
 

@@ -16,9 +16,10 @@ from hpkern import _files
 from hpkern.data.contents import Contents
 from hpkern.data.folders import first_few
 from hpkern.data.tensor_files import load_tensors, load_weights
-from hpkern.recipes.reporting import page, trainings
+from hpkern.recipes.reporting import page, problems, trainings
 from hpkern.recipes.runner import folder
 from hpkern.recipes.runner.batches import Items, Plan
+from hpkern.recipes.runner.convergence import Problem
 from hpkern.recipes.runner.history import TrainingRecord
 from hpkern.recipes.runner.machine import Machine
 from hpkern.recipes.runner.task import Task
@@ -78,6 +79,8 @@ class Run:
         self.device = machine.device
         self.scratch = out / folder.SCRATCH
         """A folder for caches, which is removed when the command ends."""
+        self.problems: dict[str, Problem | None] = {}
+        """For each training by name, what is wrong with it. The report marks what rests on it."""
         self._records: dict[str, TrainingRecord] = {}
 
     def fit(self, name: str, task: Task, plan: Plan) -> TrainingRecord:
@@ -89,6 +92,7 @@ class Run:
             steps = min(plan.steps, self.settings.max_steps or plan.steps)
             plan = dataclasses.replace(plan, steps=steps)
             training = Training(name, task, plan, self.machine, directory)
+            self.problems[name] = "blew up"  # stays if the training raises
             training.run(self.settings.checkpoint_seconds)
         return self.load_record(name)
 
@@ -100,11 +104,13 @@ class Run:
             return folder.read_json(self.folder / name / folder.METRICS, TrainingRecord)
 
         self._records[name] = self.machine.rank_zero(load)
+        self.problems[name] = self._records[name].get("problem")
         return self._records[name]
 
     def discard(self, name: str) -> None:
         """Delete a training that lost a comparison, and leave it out of the report."""
         self._records.pop(name, None)
+        self.problems.pop(name, None)
         self.machine.rank_zero(lambda: shutil.rmtree(self.folder / name, ignore_errors=True))
 
     def evaluate(
@@ -142,19 +148,21 @@ class Run:
 
     def finish(self, results: dict[str, Any], sections: Sections) -> dict[str, Any]:
         """Write the report and the results, and print the report's first section."""
-        results = folder.as_plain_data(results)
+        found = {name: problem for name, problem in self.problems.items() if problem}
+        results = folder.as_plain_data({**results, "problems": found})
         settings = self.settings.model_dump(mode="json")
 
         def write_both() -> None:
             with page.plain_text():
                 own = sections(results, self.folder)
                 common = trainings.sections(self._records, settings)
-                html = page.render(f"hpkern train {self.settings.recipe}", [*own, *common])
+                marked = [problems.marked(each, self.problems) for each in (*own, *common)]
+                html = page.render(f"hpkern train {self.settings.recipe}", marked)
             _files.replace_file(
                 self.folder / folder.REPORT, lambda draft: draft.write_text(html, "utf-8")
             )
             folder.write_json(self.folder / folder.RESULTS, results)
-            page.show(own[0])
+            page.show(marked[0])
             print(f"Report: {self.folder / folder.REPORT}")
 
         self.machine.rank_zero(write_both)

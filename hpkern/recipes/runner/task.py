@@ -14,6 +14,10 @@ class Task(nn.Module):
     """How many optimiser steps are done. The runner keeps it up to date."""
     steps: int
     """The length of the training. The runner sets it."""
+    judged_term = "loss"
+    """The logged term whose curve shows whether the training has converged."""
+    chance_loss: float | None = None
+    """That term's value for a network that ignores its input, if it is known."""
 
     def __init__(self, network: nn.Module) -> None:
         super().__init__()

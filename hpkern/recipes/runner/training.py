@@ -16,6 +16,7 @@ from torch import Tensor
 from hpkern.data.tensor_files import load_tensors
 from hpkern.recipes.runner import folder
 from hpkern.recipes.runner.batches import Plan, training_batches
+from hpkern.recipes.runner.convergence import diagnose
 from hpkern.recipes.runner.history import History, copy_of_weights
 from hpkern.recipes.runner.machine import Machine
 from hpkern.recipes.runner.seeds import reseed, seeded
@@ -68,6 +69,8 @@ class Training:
         model = machine.parallel(task)
         curve_every = math.ceil(plan.steps / _CURVE_POINTS)
         validate_every = plan.validate_every or math.ceil(plan.steps / 10)
+        if plan.patience:  # a training that stops early needs a curve too
+            curve_every = min(curve_every, validate_every)
         with machine.progress() as progress:
             bar = progress.add_task(self.name, total=plan.steps, completed=task.step)
             begin = time.perf_counter()
@@ -82,8 +85,12 @@ class Training:
                     progress.update(bar, description=f"{self.name}  loss {self._log_means():.4g}")
                 if plan.validation is not None and (is_last or task.step % validate_every == 0):
                     self._validate()
-                progress.advance(bar)
+                    if plan.patience and self.history.validations_since_best() >= plan.patience:
+                        task.steps = task.step
+                progress.update(bar, advance=1, total=task.steps)
                 yield
+                if task.step == task.steps:
+                    return
                 begin = time.perf_counter()
 
     def _optimize(self, model: Callable[[Any], Tensor], batch: Any) -> Tensor:
@@ -136,9 +143,17 @@ class Training:
         if no_finite_validation or not self._weights_are_finite():
             raise self._diverged()
 
+        problem = diagnose(
+            [point[self.task.judged_term] for point in self.history.history],
+            [point["error"] for point in self.history.validation],
+            self.task.chance_loss,
+            stopped_early=self.task.steps < self.plan.steps,
+        )
+        record = self.history.record(self.task.steps, problem)
+
         def write() -> None:
             folder.write_tensors(self.directory / folder.MODEL, copy_of_weights(network))
-            folder.write_json(self.directory / folder.METRICS, self.history.record(self.task.steps))
+            folder.write_json(self.directory / folder.METRICS, record)
 
         self.machine.rank_zero(write)
 

@@ -62,7 +62,7 @@ def _summary(results: dict[str, Any]) -> Section:
         f"{'×'.join(map(str, segmenter['patch']))} voxels of "
         f"{'×'.join(f'{each:.3g}' for each in segmenter['spacing'])} mm."
     )
-    table = Table(("Pool", *estimates.values(), "HD95, mm", "ms per step"), rows, caption)
+    table = Table(("Pool", *estimates.values(), "HD95, mm", "ms per step"), rows, caption, [*pools])
     return Section("Summary", [results["note"], data, table, *_gain_in_time(pools)])
 
 

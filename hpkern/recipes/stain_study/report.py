@@ -68,7 +68,8 @@ def _summary(results: Data) -> list[Block]:
         "the mean of the average and the worst of those ranks. Brackets hold 95% t intervals."
     )
     blocks: list[Block] = [design(results["data"]), *results["data"]["notes"]]
-    blocks.append(Table(header, rows, caption))
+    trainings = [_trainings(name) for name, _ in _best_first(results["pairs"])]
+    blocks.append(Table(header, rows, caption, trainings))
     if tasks := results["over_tasks"]:
         rows = [(name, *_ranks(pair), *pair["auc"]) for name, pair in _best_first(tasks["pairs"])]
         caption = "The ranking over the tasks, with each task's mean AUC."
@@ -107,7 +108,13 @@ def _effects(effects: Sequence[Data]) -> Table:
         for each in effects
     ]
     header = ("Pair", "Against", "Change", "Over repeats", "Over sites", "Verdict")
-    return Table(header, rows, _EFFECTS)
+    trainings = [_trainings(*each["pairs"], each["baseline"]) for each in effects]
+    return Table(header, rows, _EFFECTS, trainings)
+
+
+def _trainings(*pairs: str) -> list[str]:
+    """The pairs' classifiers, and the one normaliser that is trained."""
+    return [*pairs, *("network" for pair in pairs if pair.endswith("+network"))]
 
 
 def _bounds(estimate: Data) -> str | None:

@@ -96,6 +96,8 @@ class Settings(RecipeSettings):
     """Start the timm model from its published weights, which are downloaded."""
     width: Annotated[int, Field(ge=1, le=256)] = 32
     """The number of channels in the first convolution of the paper's classifier."""
+    accelerate: bool = True
+    """Use hpkern.accelerate, which gives the same classifier sooner on a CPU."""
     patch_size: Annotated[int, Field(ge=16, le=1024)] = 128
     """The side of a patch, in pixels. Patches are cut from the images, which are not resized."""
     steps: PositiveInt = 2000

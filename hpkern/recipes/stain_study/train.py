@@ -1,5 +1,6 @@
 """The stain study: train each pair on some sites, and test it on the others."""
 
+import math
 import sys
 from pathlib import Path
 from typing import Any
@@ -34,7 +35,8 @@ class PatchTask(ClassificationTask):
         else:
             network = PatchClassifier(classes, settings.width)
             normalize, rate = Normalize([0.5] * 3, [0.5] * 3), 1e-2
-        super().__init__(network, normalize, augment)
+        super().__init__(network, normalize, augment, settings.accelerate)
+        self.chance_loss = math.log(classes)  # the batches are balanced
         self.rate = settings.learning_rate or rate
 
     def optimizer(self) -> torch.optim.Optimizer:

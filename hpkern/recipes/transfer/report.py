@@ -38,7 +38,7 @@ def _summary(results: Data) -> list[Block]:
     means = {name: arm["mean"] for name, arm in arms.items()}
     summary = [
         *blocks.protocol_blocks(results["data"]),
-        blocks.metrics_table(means, caption, first="Arm"),
+        blocks.metrics_table(means, caption, first="Arm", trainings=[*arms]),
     ]
     if results["tests"]:
         summary.append(_tests_table(results["tests"]))
@@ -90,7 +90,7 @@ def _tests_table(tests: list[Data]) -> Table:
         if corrected
         else "uncorrected."
     )
-    return Table([*header, f"At {_LEVEL}"], rows, caption)
+    return Table([*header, f"At {_LEVEL}"], rows, caption, [test["backbone"] for test in tests])
 
 
 def _splits(results: Data) -> list[Block]:
@@ -102,7 +102,7 @@ def _splits(results: Data) -> list[Block]:
     shown: list[Block] = [
         _scatter(results["arms"]),
         Table(["Split", "Training images", "Validation", "Test"], sizes),
-        blocks.metrics_table(overall, caption, first="Model"),
+        blocks.metrics_table(overall, caption, first="Model", trainings=[*overall]),
     ]
     if any(trial["scores"]["flags"] for trial in trials):
         shown.append(_flags_table(trials))

@@ -24,9 +24,10 @@ class Settings(ClassifierSettings):
     """Compare networks trained from scratch with the same ones pretrained on ImageNet."""
 
     recipe: ClassVar[str] = "transfer"
+    retuned: ClassVar[tuple[str, ...]] = ("backbones",)
     presets: ClassVar[Presets] = {
         "quick": {
-            "backbones": "resnet18.a1_in1k",
+            "backbones": "resnet18.tv_in1k",
             "size": 96,
             "epochs": 5,
             "splits": 3,
@@ -36,7 +37,7 @@ class Settings(ClassifierSettings):
         "paper": {"protocol": "paper"},
     }
 
-    backbones: Distinct[str] = ("vgg16.tv_in1k", "inception_v3.tv_in1k", "resnet50.a1_in1k")
+    backbones: Distinct[str] = ("vgg16.tv_in1k", "inception_v3.tv_in1k", "resnet50.tv_in1k")
     """The names of the convolutional timm models to compare."""
     starts: Distinct[Start] = ("scratch", "pretrained")
     """The initial weights to compare. Each backbone is trained from each of them."""
@@ -47,7 +48,9 @@ class Settings(ClassifierSettings):
     cross_validate: bool = False
     """Make the splits the folds of a cross-validation."""
     epochs: PositiveInt = 300
-    """Passes over the training images in each training."""
+    """The most passes over the training images in each training."""
+    patience: PositiveInt = 30
+    """Stop a training once its validation error has not improved for this many epochs."""
     batch_size: Annotated[int, Field(ge=2)] = 16
     """Images in each step, in total over all processes."""
     rates: Distinct[PositiveFloat] | None = None

@@ -14,6 +14,7 @@ from hpkern.data.splits import Split
 from hpkern.models.backbones import Classifier
 from hpkern.recipes.classification.task import ClassificationTask, epoch_plan, predict
 from hpkern.recipes.runner import Plan, Run, derive_seed, seeded
+from hpkern.recipes.runner.convergence import guessing_loss
 from hpkern.recipes.transfer.predict import normalizer
 from hpkern.recipes.transfer.settings import Arm, Settings
 
@@ -26,11 +27,12 @@ class TransferTask(ClassificationTask):
     network: Classifier
 
     def __init__(self, network: Classifier, settings: Settings, rate: float) -> None:
-        super().__init__(network, normalizer(settings, network.name), settings.augment)
+        normalize = normalizer(settings, network.name)
+        super().__init__(network, normalize, settings.augment, settings.accelerate)
         self.rate, self.momentum = rate, settings.momentum
 
     def optimizer(self) -> torch.optim.Optimizer:
-        return torch.optim.SGD(self.parameters(), self.rate, self.momentum)
+        return torch.optim.SGD(self.parameters(), self.rate, self.momentum, fused=True)
 
     def maps(self, batch: Any) -> Tensor:
         return self.network.maps(self.inputs(batch[0]))[1]
@@ -76,6 +78,7 @@ class Trial:
         best, chosen = None, dict[str, Any]()
         for rate in rates:
             task = TransferTask(copy.deepcopy(start), self.settings, rate)
+            task.chance_loss = guessing_loss([self.images.labels[i] for i in self.split.train])
             try:
                 record = self.run.fit(self._training(rate), task, plan)
             except FloatingPointError:
@@ -107,8 +110,10 @@ class Trial:
 
     def _plan(self) -> Plan:
         train, validation = map(self.images.dataset, (self.split.train, self.split.validation))
-        seed = derive_seed(self.settings.seed, self.number)
-        return epoch_plan(train, validation, self.settings.epochs, self.settings.batch_size, seed)
+        settings, seed = self.settings, derive_seed(self.settings.seed, self.number)
+        return epoch_plan(
+            train, validation, settings.epochs, settings.batch_size, seed, settings.patience
+        )
 
     def _examples(self, task: TransferTask, logits: Tensor) -> list[dict[str, Any]]:
         """The most confident predictions, with the maps of the predicted and the true class."""

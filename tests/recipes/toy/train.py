@@ -43,7 +43,8 @@ class Line(Task):
 
 def train(settings, out, splits=None):
     with open_run(settings, out, splits) as run:
-        return run.finish({arm: _arm(run, settings, arm) for arm in settings.arms}, sections)
+        arms = {arm: _arm(run, settings, arm) for arm in settings.arms}
+        return run.finish({"arms": arms}, sections)
 
 
 def _arm(run, settings, arm):
@@ -58,8 +59,8 @@ def _arm(run, settings, arm):
 
 
 def sections(results, folder):
-    rows = [(arm, scores["best_step"]) for arm, scores in results.items()]
-    return [Section("Summary", [Table(("Arm", "Step"), rows)])]
+    rows = [(arm, scores["best_step"]) for arm, scores in results["arms"].items()]
+    return [Section("Summary", [Table(("Arm", "Step"), rows, trainings=[*results["arms"]])])]
 
 
 if __name__ == "__main__":
