@@ -1,5 +1,6 @@
 from . import functional as functional
 from . import reference as reference
+from . import registration as registration
 from . import stain as stain
 from ._runtime.backends import use_backend as use_backend
 from .explain.explainer import Explainer as Explainer

@@ -44,9 +44,10 @@ void copy_nearest(const Launch& launch, const Tensor& volume, const Tensor& fiel
         offset += simd::convert<int32_t>(nearest) * source.stride[axis];
         if (padding == Padding::kZeros) inside &= clamped == position[axis];
       }
-      for (int64_t c = row.sample * channels; c < (row.sample + 1) * channels; ++c) {
-        const Element* from = volume.as<Element>() + c * source.voxels;
-        Element* to = out.as<Element>() + c * row.voxels + row.start + w;
+      for (int64_t c = 0; c < channels; ++c) {
+        const Element* from =
+            volume.as<Element>() + row.sample * volume.stride[0] + c * source.voxels;
+        Element* to = out.as<Element>() + (row.sample * channels + c) * row.voxels + row.start + w;
         for (int lane = 0; lane < N; ++lane) {
           to[lane] = padding == Padding::kBorder || inside[lane] ? from[offset[lane]] : fill;
         }
@@ -142,7 +143,7 @@ void sample(const Launch& launch, const Tensor& volume, const Tensor& field, con
   const int64_t channels = volume.size[1], width = out.size[4];
   dispatch_real(volume.dtype, [&]<class R>() {
     for_each_row<R>(launch, field, affine, out, [&](const Row<R>& row) {
-      const R* from = volume.as<R>() + row.sample * channels * source.voxels;
+      const R* from = volume.as<R>() + row.sample * volume.stride[0];
       R* to = out.as<R>() + row.sample * channels * row.voxels + row.start;
       const auto blend = [&]<class Cells>(const Cells& cells, int64_t w) HPKERN_INLINE_LAMBDA {
         using V = typename Cells::V;
@@ -191,7 +192,7 @@ void position_gradient(const Launch& launch, const Tensor& grad, const Tensor& v
   const int64_t channels = volume.size[1], width = out.size[4];
   dispatch_real(volume.dtype, [&]<class R>() {
     for_each_row<R>(launch, field, affine, out, [&](const Row<R>& row) {
-      const R* from = volume.as<R>() + row.sample * channels * source.voxels;
+      const R* from = volume.as<R>() + row.sample * volume.stride[0];
       const R* upstream = grad.as<R>() + row.sample * channels * row.voxels + row.start;
       R* to = out.as<R>() + row.sample * 3 * row.voxels + row.start;
       const auto slopes = [&]<class Cells>(const Cells& cells, int64_t w) HPKERN_INLINE_LAMBDA {

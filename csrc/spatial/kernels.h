@@ -18,6 +18,7 @@ using Triple = std::array<int, 3>;
 enum class Padding { kZeros, kBorder, kFill };
 
 // Output voxel x reads the volume at the position affine · (x + field[x]). Either may be None.
+// The samples of `volume` may share their memory.
 // With `add_field` the volume has three channels, and the field is added to what is read.
 
 [[gnu::weak]] void sample(const Launch& launch,

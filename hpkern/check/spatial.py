@@ -53,7 +53,8 @@ def _with_affine(volume: Tensor, field: Tensor, affine: Tensor) -> Tensor:
 
 
 def _by_affine(volume: Tensor, affine: Tensor) -> Tensor:
-    return warp(volume, padding="border", affine=affine, size=(4, 7, 19))
+    shared = volume.expand(len(affine), -1, -1, -1, -1)
+    return warp(shared, padding="border", affine=affine, size=(4, 7, 19))
 
 
 def _nearest_by_affine(labels: Tensor, affine: Tensor) -> Tensor:
@@ -123,7 +124,9 @@ CASES: list[Case] = [
         _inputs(_volume(2, 1, 6, 7, 20), _field(2, 5, 6, 21), _affine(2)),
         _with_affine,
     ),
-    _case("warp by an affine map", _inputs(_IMAGE, _affine(1)), _by_affine, tuned=True),
+    _case(
+        "warp one volume by two affine maps", _inputs(_IMAGE, _affine(2)), _by_affine, tuned=True
+    ),
     _case(
         "warp labels",
         _without_gradients(_inputs(_labels(2, 1, 5, 6, 19), _field(2, 5, 6, 19))),

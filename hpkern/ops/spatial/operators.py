@@ -33,6 +33,13 @@ def _dense(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else tensor.contiguous()
 
 
+def _dense_samples(volume: Tensor) -> Tensor:
+    """One volume that was expanded to a batch, such as an atlas, is not copied."""
+    return (
+        volume[:1].contiguous().expand_as(volume) if volume.stride(0) == 0 else volume.contiguous()
+    )
+
+
 def _padding_code(padding: str) -> int:
     if padding not in checks.PADDINGS:
         raise ValueError(f"padding must be one of {checks.PADDINGS}, got {padding!r}")
@@ -56,7 +63,9 @@ def warp(
     kernels, code = _kernels(backend, volume, field, affine), _padding_code(padding)
     out = _empty(volume, *volume.shape[:2], *size)
     if out.numel():
-        kernels.sample(volume.contiguous(), _dense(field), _dense(affine), out, code, fill, False)
+        kernels.sample(
+            _dense_samples(volume), _dense(field), _dense(affine), out, code, fill, False
+        )
     return out
 
 
@@ -78,7 +87,7 @@ def warp_nearest(
     out = _empty(volume, *volume.shape[:2], *size)
     # Voxels are only copied, so any type of the same size will do.
     bits = {1: torch.uint8, 2: torch.float16, 4: torch.int32, 8: torch.int64}[volume.itemsize]
-    source, target, fill = (each.view(bits) for each in (volume.contiguous(), out, fill))
+    source, target, fill = (each.view(bits) for each in (_dense_samples(volume), out, fill))
     if out.numel():
         code = _padding_code(padding)
         kernels.sample_nearest(source, _dense(field), _dense(affine), target, code, fill)
@@ -112,7 +121,7 @@ def warp_backward(
         return out.zero_()
     grad, field, affine = grad.contiguous(), _dense(field), _dense(affine)
     if of_positions:
-        kernels.position_gradient(grad, volume.contiguous(), field, affine, out, code, False)
+        kernels.position_gradient(grad, _dense_samples(volume), field, affine, out, code, False)
     else:
         kernels.scatter(grad, field, affine, out.zero_(), code)
     return out

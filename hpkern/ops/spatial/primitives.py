@@ -13,7 +13,10 @@ from hpkern._runtime.backends import Kernels
 
 
 class Primitives(Protocol):
-    """Tensors are contiguous and not empty. A `padding` is an index into `checks.PADDINGS`."""
+    """Tensors are contiguous and not empty, but the samples of a `volume` may share their memory.
+
+    A `padding` is an index into `checks.PADDINGS`.
+    """
 
     def sample(
         self, volume: Tensor, field: Tensor | None, affine: Tensor | None, out: Tensor,

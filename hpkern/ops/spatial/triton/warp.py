@@ -42,6 +42,13 @@ def _locate(field, affine, target, real: tl.constexpr, VOXELS: tl.constexpr):
 
 
 @triton.jit
+def _channel(volume, sample, c, sample_stride, source):
+    return (
+        volume + sample * sample_stride + tl.cast(c, tl.int64) * source[0] * source[1] * source[2]
+    )
+
+
+@triton.jit
 def _within_faces(place, source):
     inside = (place[0] >= -0.5) & (place[0] < source[0] - 0.5)
     inside &= (place[1] >= -0.5) & (place[1] < source[1] - 0.5)
@@ -96,6 +103,7 @@ def sample_kernel(
     field,  # (N, 3, *target), or None
     affine,  # (N, 3, 4), or None
     channels,
+    sample_stride,
     source,
     target,
     PADDING: tl.constexpr,
@@ -108,7 +116,7 @@ def sample_kernel(
     for c in range(channels):
         channel = sample * channels + c
         v, _slopes = _edges(
-            volume + channel * source[0] * source[1] * source[2], offsets, counted, f[2]
+            _channel(volume, sample, c, sample_stride, source), offsets, counted, f[2]
         )
         value = _lerp(_lerp(v[0], v[1], f[1]), _lerp(v[2], v[3], f[1]), f[0])
         at = channel * target[0] * target[1] * target[2] + index
@@ -127,6 +135,7 @@ def nearest_kernel(
     field,
     affine,
     channels,
+    sample_stride,
     source,
     target,
     PADDING: tl.constexpr,
@@ -144,7 +153,7 @@ def nearest_kernel(
             inside &= clamped == place[axis]
     for c in range(channels):
         channel = sample * channels + c
-        value = tl.load(volume + channel * source[0] * source[1] * source[2] + offset, inside)
+        value = tl.load(_channel(volume, sample, c, sample_stride, source) + offset, inside)
         at = channel * target[0] * target[1] * target[2] + index
         tl.store(out + at, tl.where(inside, value, tl.load(fill)), exists)
 
@@ -157,6 +166,7 @@ def position_gradient_kernel(
     field,
     affine,
     channels,
+    sample_stride,
     source,
     target,
     PADDING: tl.constexpr,
@@ -170,7 +180,7 @@ def position_gradient_kernel(
     d, h, w = tl.zeros([VOXELS], real), tl.zeros([VOXELS], real), tl.zeros([VOXELS], real)
     for c in range(channels):
         channel = sample * channels + c
-        v, s = _edges(volume + channel * source[0] * source[1] * source[2], offsets, counted, f[2])
+        v, s = _edges(_channel(volume, sample, c, sample_stride, source), offsets, counted, f[2])
         g = tl.load(grad + channel * voxels + index, exists)
         d += g * (_lerp(v[2], v[3], f[1]) - _lerp(v[0], v[1], f[1]))
         h += g * _lerp(v[1] - v[0], v[3] - v[2], f[0])
@@ -194,6 +204,7 @@ def scatter_kernel(
     field,
     affine,
     channels,
+    sample_stride,
     source,
     target,
     PADDING: tl.constexpr,
@@ -203,7 +214,7 @@ def scatter_kernel(
     f, offsets, counted = _cells(place, exists, source, PADDING)
     for c in range(channels):
         channel = sample * channels + c
-        start = channel * source[0] * source[1] * source[2]
+        start = _channel(0, sample, c, sample_stride, source)
         g = tl.load(grad + channel * target[0] * target[1] * target[2] + index, exists, 0)
         share = g / tl.load(largest + channel) * units
         for corner in tl.static_range(8):
@@ -227,7 +238,7 @@ def _launch(
     """`own` starts with a tensor of the volume's shape, and one of the output's."""
     (samples, channels, *source), target = own[0].shape, tuple(own[1].shape[2:])
     grid = (samples * -(-math.prod(target) // _VOXELS),)
-    shared = field, affine, channels, tuple(source), target, padding, _VOXELS
+    shared = field, affine, channels, own[0].stride(0), tuple(source), target, padding, _VOXELS
     triton_launch.launch(kernel, grid, *own, *shared, *flags)
 
 

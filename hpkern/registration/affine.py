@@ -1,0 +1,188 @@
+"""Finding the rigid or affine alignment of two scans, from small copies of them.
+
+Many starts are scored on the smallest copies. The best few are optimised there, and fewer still on
+each finer pair. Headers can be wrong about which way is up, so turned and mirrored starts compete
+with the upright ones, but must beat them clearly.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from hpkern.registration import starts
+from hpkern.registration.images import homogeneous, voxel_size_for
+from hpkern.registration.intensities import Scan
+from hpkern.registration.minimize import minimize
+from hpkern.registration.similarity import Comparison
+
+Mirror = Literal["auto", "never", "always"]
+
+
+class _Level(NamedTuple):
+    voxels: int
+    source_voxels: int  # a limit, for a small crop of a large image
+    starts_kept: int  # of each orientation
+    steps: int
+
+
+_LEVELS = _Level(16**3, 48**3, 4, 20), _Level(26**3, 96**3, 2, 20), _Level(44**3, 512**3, 1, 30)
+_PRECISE_LEVEL = _Level(96**3, 512**3, 1, 15)  # where no field follows to mend what is left
+_FIRST_STEP, _LAST_STEP = 0.5, 0.02  # voxels
+_STIFFNESS = 0.3  # settles what the images leave open, such as the thickness of a slab
+_ENOUGH_OVERLAP = 0.5  # a sliver can correlate perfectly, so less than this lowers the score
+_UPRIGHT_DEGREES = 45
+
+CLEAR_LEAD = 1.1
+"""Two people's brains score within 4% of this pair mirrored. One image and its mirror differ more."""
+
+
+class Alignment(NamedTuple):
+    matrix: np.ndarray
+    """From the fixed scan's millimetres to the moving scan's."""
+    score: float
+    """From 0 to 1: the best at any resolution, so that noise does not hide a good alignment."""
+    mirror_ratio: float
+    """The score of the best map of the other handedness, over this one's. 0 if it fell far behind."""
+
+    @property
+    def is_mirrored(self) -> bool:
+        return bool(np.linalg.det(self.matrix) < 0)
+
+    @property
+    def is_upright(self) -> bool:
+        return not self.is_mirrored and turn_degrees(self.matrix) < _UPRIGHT_DEGREES
+
+
+def turn_degrees(matrix: np.ndarray) -> float:
+    """The angle of the nearest rotation. A mirroring map is first mirrored back, the shortest way."""
+    left, _, right = np.linalg.svd(matrix[:3, :3])
+    cosine = (np.trace(left @ right) - np.linalg.det(left @ right)) / 2
+    return float(np.degrees(np.arccos(np.clip(cosine, -1, 1))))
+
+
+def find_alignment(
+    moving: Scan, fixed: Scan, rigid: bool = False, mirror: Mirror = "auto", precise: bool = False
+) -> Alignment:
+    """The scans are compared on the grid of the one that shows less, which the other can cover."""
+    levels = (*_LEVELS, _PRECISE_LEVEL) if precise else _LEVELS
+    moving_part, fixed_part = moving.around_foreground(), fixed.around_foreground()
+    if moving_part.image.extent.prod() > 0.6 * fixed_part.image.extent.prod():
+        return _search(_comparisons(moving, fixed_part, levels), levels, rigid, mirror)
+    found = _search(_comparisons(fixed, moving_part, levels), levels, rigid, mirror)
+    return found._replace(matrix=np.linalg.inv(found.matrix))
+
+
+def _comparisons(source: Scan, target: Scan, levels: Sequence[_Level]) -> list[Comparison]:
+    """From coarse to fine. They are small, so even with a GPU they are on the CPU."""
+    comparisons: list[Comparison] = []
+    for level in reversed(levels):
+        budgets = (target, level.voxels), (source, level.source_voxels)
+        size = max(voxel_size_for(scan.image, voxels) for scan, voxels in budgets)
+        source, target = source.shrunk(size).to("cpu"), target.shrunk(size).to("cpu")
+        comparisons.insert(0, Comparison(source, target, size))
+    return comparisons
+
+
+def _search(
+    comparisons: Sequence[Comparison], levels: Sequence[_Level], rigid: bool, mirror: Mirror
+) -> Alignment:
+    candidates = _Candidates.around(comparisons[0], rigid, mirror)
+    scores, best_score = candidates.scores(comparisons[0]), 0.0
+    for comparison, level in zip(comparisons, levels, strict=True):
+        order = np.argsort(-scores, kind="stable")
+        if comparison is not comparisons[0]:
+            order = order[CLEAR_LEAD * scores[order] >= scores.max()]
+        kinds = candidates.orientations()[order]
+        kept = np.concatenate(
+            [order[kinds == kind][: level.starts_kept] for kind in np.unique(kinds)]
+        )
+        candidates = candidates[kept].optimised(comparison, level.steps)
+        scores = candidates.scores(comparison)
+        best_score = max(best_score, float(scores.max()))
+
+    kinds = candidates.orientations()
+    upright, turned, mirrored = (scores[kinds == kind].max(initial=-1) for kind in range(3))
+    kind = (
+        2
+        if mirrored > CLEAR_LEAD * max(upright, turned)
+        else 1
+        if turned > CLEAR_LEAD * upright
+        else 0
+    )
+    best = int(np.where(kinds == kind, scores, -1).argmax())
+    rival = max(upright, turned) if kind == 2 else mirrored
+    return Alignment(candidates.matrices()[best], best_score, max(rival, 0) / (scores[best] + 1e-9))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Candidates:
+    """Alignments of the form start · frame · exp(parameters) · frame⁻¹.
+
+    An exponential can neither flatten nor mirror. In the frame's centre and unit, all parameters
+    move the image about as far.
+    """
+
+    starts: np.ndarray  # (K, 4, 4)
+    parameters: np.ndarray  # (K, 6 or 12)
+    motions: Tensor  # a flattened 3×4 matrix for each parameter
+    frame: np.ndarray
+
+    @classmethod
+    def around(cls, comparison: Comparison, rigid: bool, mirror: Mirror) -> "_Candidates":
+        matrices = starts.every_start(comparison.source, comparison.target, comparison.size)
+        if mirror != "auto":
+            matrices = matrices[(np.linalg.det(matrices) < 0) == (mirror == "always")]
+        every = torch.eye(12, dtype=torch.float64)
+        motions = torch.cat([every[[1, 2, 6]] - every[[4, 8, 9]], every[3::4]]) if rigid else every
+        image = comparison.target.image
+        axes = np.linalg.qr(image.affine[:3, :3]).Q * np.linalg.norm(image.extent) / 6
+        frame = homogeneous(axes, starts.centre_of_mass(comparison.target))
+        return cls(matrices, np.zeros((len(matrices), len(motions))), motions, frame)
+
+    def __getitem__(self, which: np.ndarray) -> "_Candidates":
+        return _Candidates(self.starts[which], self.parameters[which], self.motions, self.frame)
+
+    def matrices(self) -> np.ndarray:
+        change = self._changes(torch.from_numpy(self.parameters)).numpy()
+        return self.starts @ self.frame @ change @ np.linalg.inv(self.frame)
+
+    def orientations(self) -> np.ndarray:
+        """0 for upright, 1 for turned and 2 for mirrored."""
+        alignments = (Alignment(matrix, 0, 0) for matrix in self.matrices())
+        return np.array([2 if a.is_mirrored else 0 if a.is_upright else 1 for a in alignments])
+
+    def scores(self, comparison: Comparison) -> np.ndarray:
+        mappings = comparison.mappings(self.matrices())
+        weights = comparison.weights(mappings)
+        enough = np.minimum(comparison.overlap(weights) / _ENOUGH_OVERLAP, 1)
+        likelihood = (-self._strain(torch.from_numpy(self.parameters))).exp()
+        return (comparison.similarity(mappings, weights) * likelihood).numpy() * enough
+
+    def optimised(self, comparison: Comparison, steps: int) -> "_Candidates":
+        """The weights stay as they are, or it would pay to slide out of a poor overlap."""
+        weights = comparison.weights(comparison.mappings(self.matrices()))
+        after = np.linalg.solve(comparison.source.image.affine, self.starts @ self.frame)
+        before = torch.from_numpy(np.linalg.solve(self.frame, comparison.target.image.affine))
+
+        def objective(points: np.ndarray, which: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            parameters = torch.from_numpy(points).requires_grad_()
+            mappings = torch.from_numpy(after[which]) @ self._changes(parameters) @ before
+            similarity = comparison.similarity(mappings, weights[which])
+            losses = self._strain(parameters) - (similarity + 1e-3).log()
+            return losses.detach().numpy(), torch.autograd.grad(losses.sum(), parameters)[0].numpy()
+
+        voxel = comparison.size / float(np.linalg.norm(self.frame[:3, 0]))
+        found = minimize(objective, self.parameters, _FIRST_STEP * voxel, _LAST_STEP * voxel, steps)
+        return dataclasses.replace(self, parameters=found)
+
+    def _changes(self, parameters: Tensor) -> Tensor:
+        return F.pad((parameters @ self.motions).view(-1, 3, 4), (0, 0, 0, 1)).matrix_exp()
+
+    def _strain(self, parameters: Tensor) -> Tensor:
+        linear = (parameters @ self.motions).view(-1, 3, 4)[:, :, :3]
+        return _STIFFNESS * ((linear + linear.mT) / 2).square().sum((1, 2))
