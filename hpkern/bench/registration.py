@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from hpkern.bench.harness import Comparison, Contender, require_close
 from hpkern.models.registration_losses import diffusion
 from hpkern.models.voxelmorph import SLOPE, VoxelMorph
-from hpkern.models.warping import warp
+from hpkern.ops.spatial.functional import warp
 
 
 def plain_forward(network: VoxelMorph, moving: Tensor, fixed: Tensor) -> Tensor:

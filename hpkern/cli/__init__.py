@@ -6,6 +6,7 @@ import typer
 
 import hpkern
 from hpkern.cli import (
+    apply,
     bench,
     bench_cam,
     bench_pool,
@@ -53,6 +54,7 @@ app.command()(demo.demo)
 app.command()(check.check)
 app.command()(segment.segment)
 app.command()(register.register)
+app.command()(apply.apply)
 app.command()(explain.explain)
 bench.app.command()(bench_unet.unet)
 bench.app.command()(bench_pool.pool)

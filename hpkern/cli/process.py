@@ -8,7 +8,7 @@ import sys
 
 from hpkern.cli import app
 
-_SHORT_COMMANDS = ("explain", "nnunet", "register", "segment", "stain")
+_SHORT_COMMANDS = ("apply", "explain", "nnunet", "register", "segment", "stain")
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # of <malloc.h>
 
 

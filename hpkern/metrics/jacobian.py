@@ -5,6 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+from hpkern.registration.fields import jacobian_determinant
+
 _MARGIN = 2  # voxels dropped from every face
 
 
@@ -17,13 +19,7 @@ def determinant(field: Tensor) -> Tensor:
         raise ValueError(f"expected a field of shape (3, D, H, W), got {tuple(field.shape)}")
     field = field.to(torch.promote_types(field.dtype, torch.float32))
     interior = [slice(_MARGIN, -_MARGIN) if n > 2 * _MARGIN else slice(n) for n in field.shape[1:]]
-    columns = []
-    for axis, size in enumerate(field.shape[1:]):
-        column = torch.gradient(field, dim=axis + 1)[0] if size > 1 else torch.zeros_like(field)
-        column[axis] += 1
-        columns.append(column[:, *interior])
-    (a, b, c), (d, e, f), (g, h, i) = columns  # linalg.cross is slower along a leading axis
-    return a * (e * i - f * h) - b * (d * i - f * g) + c * (d * h - e * g)
+    return jacobian_determinant(field)[*interior]
 
 
 def folding(determinants: Tensor) -> float:

@@ -7,9 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hpkern.models import convolutions
-from hpkern.models.warping import integrate, warp_roughly
 from hpkern.nn.pooling import BPCAPool3d, BPCAUnpool3d
 from hpkern.ops.bpca.functional import Basis
+from hpkern.ops.spatial.functional import compose_fields, integrate_velocity, warp
 
 # How each level is halved, from fine to coarse.
 VARIANTS = {
@@ -27,7 +27,7 @@ SLOPE = 0.2
 class VoxelMorph(nn.Module):
     """A U-Net from a moving and a fixed image, (N, 1, D, H, W) each, to a displacement field.
 
-    The field is float32 or wider, and follows `hpkern.models.warping`. Any size works: an odd one
+    The field is float32 or wider, and follows `hpkern.functional.warp`. Any size works: an odd one
     is halved upwards. With the default arguments this is the thesis's network.
 
     Args:
@@ -86,8 +86,7 @@ class VoxelMorph(nn.Module):
         """Each pass after the first registers the warped image, and the fields are composed."""
         field = self.displacement(self.velocity(moving, fixed), fixed.shape[2:])
         for _ in range(passes - 1):
-            rest = self(warp_roughly(moving, field), fixed)
-            field = rest + warp_roughly(field, rest)
+            field = compose_fields(field, self(warp(moving, field, "border"), fixed))
         return field
 
     def velocity(self, moving: Tensor, fixed: Tensor) -> Tensor:
@@ -110,7 +109,7 @@ class VoxelMorph(nn.Module):
         """The field that `velocity` stands for, on images of this size."""
         if 1 in size:  # any step across a single slice would leave it
             velocity = velocity * velocity.new_tensor([n > 1 for n in size]).view(3, 1, 1, 1)
-        field = integrate(velocity, self.squarings)
+        field = integrate_velocity(velocity, self.squarings)
         if not self.half_resolution:
             return field
         return _crop(F.interpolate(2 * field, scale_factor=2, mode="trilinear"), size)

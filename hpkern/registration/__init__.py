@@ -10,6 +10,7 @@ contrast.py     choosing between local correlation and mutual information
 deformable.py   the coarse-to-fine optimisation of a field
 fields.py       resampling, inverting and unfolding fields
 transform.py    the result of each stage
+    overlay.py      a picture of it
 """
 
 from hpkern.registration.images import Image

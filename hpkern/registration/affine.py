@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hpkern.registration import starts
+from hpkern.registration.contrast import is_nearly_linear
 from hpkern.registration.images import homogeneous, voxel_size_for
 from hpkern.registration.intensities import Scan
 from hpkern.registration.minimize import minimize
@@ -36,9 +37,11 @@ _FIRST_STEP, _LAST_STEP = 0.5, 0.02  # voxels
 _STIFFNESS = 0.3  # settles what the images leave open, such as the thickness of a slab
 _ENOUGH_OVERLAP = 0.5  # a sliver can correlate perfectly, so less than this lowers the score
 _UPRIGHT_DEGREES = 45
+_SURE_SCORE = 0.6  # below this, mutual information gets a try as well
+_NOISE_SCORE = 0.15  # white noise scores under 0.1, and real pairs of two contrasts over 0.35
 
 CLEAR_LEAD = 1.1
-"""Two people's brains score within 4% of this pair mirrored. One image and its mirror differ more."""
+"""Mirroring one of two people's brains changes their score by under 4%."""
 
 
 class Alignment(NamedTuple):
@@ -47,7 +50,12 @@ class Alignment(NamedTuple):
     score: float
     """From 0 to 1: the best at any resolution, so that noise does not hide a good alignment."""
     mirror_ratio: float
-    """The score of the best map of the other handedness, over this one's. 0 if it fell far behind."""
+    """The best score of the other handedness, over this one's; or 0 if it fell far behind."""
+
+    @property
+    def is_noise(self) -> bool:
+        """Whether unrelated images score as well."""
+        return self.score < _NOISE_SCORE
 
     @property
     def is_mirrored(self) -> bool:
@@ -59,7 +67,7 @@ class Alignment(NamedTuple):
 
 
 def turn_degrees(matrix: np.ndarray) -> float:
-    """The angle of the nearest rotation. A mirroring map is first mirrored back, the shortest way."""
+    """The angle of the nearest rotation, after the reflection of a map that mirrors."""
     left, _, right = np.linalg.svd(matrix[:3, :3])
     cosine = (np.trace(left @ right) - np.linalg.det(left @ right)) / 2
     return float(np.degrees(np.arccos(np.clip(cosine, -1, 1))))
@@ -68,13 +76,32 @@ def turn_degrees(matrix: np.ndarray) -> float:
 def find_alignment(
     moving: Scan, fixed: Scan, rigid: bool = False, mirror: Mirror = "auto", precise: bool = False
 ) -> Alignment:
-    """The scans are compared on the grid of the one that shows less, which the other can cover."""
+    """By local correlation, or by mutual information where that does clearly better.
+
+    The scans are compared on the grid of the one that shows less, which the other can cover.
+    """
     levels = (*_LEVELS, _PRECISE_LEVEL) if precise else _LEVELS
     moving_part, fixed_part = moving.around_foreground(), fixed.around_foreground()
-    if moving_part.image.extent.prod() > 0.6 * fixed_part.image.extent.prod():
-        return _search(_comparisons(moving, fixed_part, levels), levels, rigid, mirror)
-    found = _search(_comparisons(fixed, moving_part, levels), levels, rigid, mirror)
-    return found._replace(matrix=np.linalg.inv(found.matrix))
+    is_reversed = moving_part.image.extent.prod() < 0.6 * fixed_part.image.extent.prod()
+    source, target = (fixed, moving_part) if is_reversed else (moving, fixed_part)
+    comparisons = _comparisons(source, target, levels)
+    found = _search(comparisons, levels, rigid, mirror)
+    is_plain = found.is_upright and found.score >= _SURE_SCORE
+    if not (is_plain and is_nearly_linear(source, target, found.matrix)):
+        comparisons = [
+            Comparison(c.source, c.target, c.size, by_correlation=False) for c in comparisons
+        ]
+        other = _search(comparisons, levels, rigid, mirror)
+        first, second = _scores(comparisons[-1], np.stack([found.matrix, other.matrix]))
+        found = other if second > CLEAR_LEAD * first else found
+    return found._replace(matrix=np.linalg.inv(found.matrix)) if is_reversed else found
+
+
+def _scores(comparison: Comparison, alignments: np.ndarray) -> np.ndarray:
+    mappings = comparison.mappings(alignments)
+    weights = comparison.weights(mappings)
+    enough = np.minimum(comparison.overlap(weights) / _ENOUGH_OVERLAP, 1)
+    return comparison.similarity(mappings, weights).numpy() * enough
 
 
 def _comparisons(source: Scan, target: Scan, levels: Sequence[_Level]) -> list[Comparison]:
@@ -157,11 +184,8 @@ class _Candidates:
         return np.array([2 if a.is_mirrored else 0 if a.is_upright else 1 for a in alignments])
 
     def scores(self, comparison: Comparison) -> np.ndarray:
-        mappings = comparison.mappings(self.matrices())
-        weights = comparison.weights(mappings)
-        enough = np.minimum(comparison.overlap(weights) / _ENOUGH_OVERLAP, 1)
-        likelihood = (-self._strain(torch.from_numpy(self.parameters))).exp()
-        return (comparison.similarity(mappings, weights) * likelihood).numpy() * enough
+        strain = self._strain(torch.from_numpy(self.parameters)).numpy()
+        return _scores(comparison, self.matrices()) * np.exp(-strain)
 
     def optimised(self, comparison: Comparison, steps: int) -> "_Candidates":
         """The weights stay as they are, or it would pay to slide out of a poor overlap."""

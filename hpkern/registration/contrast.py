@@ -13,7 +13,7 @@ from hpkern.registration.similarity import coverage
 _SAMPLES = 48**3
 _BINS = 16
 _MIN_SAMPLES = 100 * _BINS
-_LINEAR_ENOUGH = 0.7  # two people in one contrast reach 0.9 and more
+_LINEAR_ENOUGH = 0.87  # two people in one contrast reach 0.9 and more
 
 
 def is_nearly_linear(moving: Scan, fixed: Scan, matrix: np.ndarray) -> bool:

@@ -6,7 +6,7 @@ Smoothing each gradient makes the increments smooth, and so invertible, and smoo
 after each round keeps it from following noise.
 """
 
-from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -16,14 +16,12 @@ from torch import Tensor
 from hpkern.ops.spatial.functional import (
     compose_fields,
     gaussian_smooth,
-    local_ncc,
-    mutual_information,
     warp,
 )
 from hpkern.registration.fields import resample_field
 from hpkern.registration.images import Image, nonzero_box, voxel_size_for
 from hpkern.registration.intensities import Scan
-from hpkern.registration.similarity import coverage, whole_windows, window_for
+from hpkern.registration.similarity import Measure, coverage
 
 
 class Level(NamedTuple):
@@ -40,86 +38,93 @@ class Level(NamedTuple):
 LEVELS = Level(4, 2, 1.5, 1.4, 1.2), Level(2, 2, 1.5, 1.4, 1.2), Level(1, 3, 2.0, 1.8, 0.6)
 _STEPS = 4  # in a round
 _MOMENTUM = 0.6
+_BACKING_OFF = 0.7  # after a step that made things worse
 _MAX_INCREMENT = 2
 _MAX_ROUNDS, _MIN_ROUNDS = 8, 2
 _VOXELS_IN_ALL_ROUNDS = 3_000_000  # so the large levels, where a round gains least, have fewest
 _MAX_VOXELS = 2**23  # of the finest level, which needs about 100 bytes for each
 _MARGIN = 5  # voxels around the foreground
-_BINS = 24
-_INFORMATION_WEIGHT = 0.3  # which makes its steps about as long as the correlation's
+_MIN_HISTOGRAM_VOXELS = 12**3  # with fewer, a field can raise the information by chance
+_INFORMATION_RATE = 0.3  # which makes its steps about as long as the correlation's
 
 
 class Pyramid:
     """Copies of an aligned pair for each level, with the fixed scan cropped to what they show."""
 
     def __init__(self, moving: Scan, fixed: Scan, matrix: np.ndarray, by_correlation: bool) -> None:
-        self.matrix, self.by_correlation = matrix, by_correlation
         fixed = fixed.cropped(*_shown_box(moving, fixed, matrix))
-        self.size = voxel_size_for(fixed.image, _MAX_VOXELS)
-        self.pairs: dict[int, tuple[Scan, Scan]] = {}
+        finest = voxel_size_for(fixed.image, _MAX_VOXELS)
+        self.stages: list[_Optimiser] = []
         for level in reversed(LEVELS):
-            moving, fixed = (each.shrunk(level.shrinking * self.size) for each in (moving, fixed))
-            self.pairs[level.shrinking] = moving, fixed
+            size = level.shrinking * finest
+            moving, fixed = moving.shrunk(size), fixed.shrunk(size)
+            is_enough = by_correlation or fixed.image.values.numel() >= _MIN_HISTOGRAM_VOXELS
+            if is_enough or not self.stages:
+                self.stages.insert(
+                    0, _Optimiser(moving, fixed, matrix, by_correlation, level, size)
+                )
 
-    def optimise(self, start: Image | None = None, levels: Sequence[Level] = LEVELS) -> Image:
-        """The field, on the grid of the last level."""
+    def optimise(self, start: Image | None = None, max_shrinking: float = np.inf) -> Image:
+        """The field, on the finest level's grid."""
         field = start
-        for level in levels:
-            field = self._optimise_level(field, level)
+        for stage in self.stages:
+            if stage.level.shrinking <= max_shrinking:
+                field = stage.optimise(field)
         assert field is not None
         return field
 
-    def _optimise_level(self, start: Image | None, level: Level) -> Image:
-        moving, fixed = self.pairs[level.shrinking]
-        grid = fixed.image
+
+@dataclass(frozen=True)
+class _Optimiser:
+    """One level, whose voxels are `size` mm wherever the fixed scan's are no coarser."""
+
+    moving: Scan
+    fixed: Scan
+    matrix: np.ndarray
+    by_correlation: bool
+    level: Level
+    size: float
+
+    def optimise(self, start: Image | None) -> Image:
+        level, grid = self.level, self.fixed.image
         if start is None:
             u = grid.values.new_zeros(1, 3, *grid.shape)
         else:
             u = resample_field(start, grid.shape, grid.affine).batch
-        mapping = moving.image.indices_of(self.matrix @ grid.affine)[None]
-        gradient_of = self._gradient_function(fixed, level, coverage(moving, grid, mapping, u))
+        mapping = self.moving.image.indices_of(self.matrix @ grid.affine)[None]
+        measure = Measure(self.fixed, self.by_correlation, level.radius)
+        measure.weight = coverage(self.moving, grid, mapping, u).mul_(measure.weight)
         # Lengths are meant in millimetres, so they are fewer voxels along a coarse axis.
-        fineness = (level.shrinking * self.size / grid.spacing).clip(max=1)
-        # Nothing lies beside a single slice.
-        rates = np.where(np.equal(grid.shape, 1), 0, level.rate * fineness**2)
-        rate = u.new_tensor(rates).view(3, 1, 1, 1)
+        fineness = (self.size / grid.spacing).clip(max=1)
+        can_move = u.new_tensor(np.greater(grid.shape, 1)).view(3, 1, 1, 1)
+        rate = level.rate * u.new_tensor(fineness**2).view(3, 1, 1, 1) * can_move
+        # The rate is meant for the similarity summed over the voxels, and the loss is a mean.
+        rate *= -measure.weight.sum() * (1 if self.by_correlation else _INFORMATION_RATE)
         rounds = min(max(_VOXELS_IN_ALL_ROUNDS // grid.values.numel(), _MIN_ROUNDS), _MAX_ROUNDS)
         velocity: Tensor | None = None
         for number in range(rounds):
-            warped = warp(moving.image.batch, u, "border", affine=mapping)
+            warped = warp(self.moving.image.batch, u, "border", affine=mapping)
             # At whole voxels the gradient is a one-sided difference, so rounds take turns of side.
-            increment = torch.full_like(u, -1e-3 if number % 2 else 1e-3)
+            increment = (can_move * (-1e-3 if number % 2 else 1e-3)).expand_as(u).contiguous()
+            last_loss = np.inf
             for _ in range(_STEPS):
-                step = gaussian_smooth(
-                    gradient_of(warped, increment), level.gradient_sigma * fineness
-                )
+                loss, step = _loss_and_gradient(measure, warped, increment)
+                if loss > last_loss:
+                    rate *= _BACKING_OFF
+                last_loss, step = loss, gaussian_smooth(step, level.gradient_sigma * fineness)
                 velocity = step if velocity is None else velocity.lerp_(step, 1 - _MOMENTUM)
                 increment.addcmul_(velocity, rate)
-                del step
+                del step  # these are the largest tensors, so none outlives its use
             u = compose_fields(u, increment.clamp_(-_MAX_INCREMENT, _MAX_INCREMENT))
             del warped, increment
             u = gaussian_smooth(u, level.field_sigma * np.sqrt(fineness))
         return grid.with_values(u[0])
 
-    def _gradient_function(
-        self, fixed: Scan, level: Level, covered: Tensor
-    ) -> Callable[[Tensor, Tensor], Tensor]:
-        """From an image and a field to the field's gradient of the similarity, summed over voxels."""
-        target = fixed.image.batch
-        window = window_for(fixed.image, level.radius) if self.by_correlation else [1, 1, 1]
-        weight = covered.mul_(whole_windows(fixed, window))
-        upstream = -weight.sum() * (1 if self.by_correlation else _INFORMATION_WEIGHT)
 
-        def gradient_of(image: Tensor, field: Tensor) -> Tensor:
-            field = field.detach().requires_grad_()
-            warped = warp(image, field, "border")
-            if self.by_correlation:
-                loss = local_ncc(warped, target, window, weight=weight)
-            else:
-                loss = mutual_information(warped, target, _BINS, value_range=(0, 1), weight=weight)
-            return torch.autograd.grad(loss, field, upstream)[0]
-
-        return gradient_of
+def _loss_and_gradient(measure: Measure, image: Tensor, field: Tensor) -> tuple[float, Tensor]:
+    field = field.detach().requires_grad_()
+    loss = measure.loss(warp(image, field, "border"), measure.weight)
+    return loss.item(), torch.autograd.grad(loss, field)[0]
 
 
 def _shown_box(moving: Scan, fixed: Scan, matrix: np.ndarray) -> tuple[list[int], list[int]]:

@@ -25,7 +25,16 @@ def resample_field(field: Image, shape: Sequence[int], affine: np.ndarray) -> Im
     """The same displacements on another grid, in that grid's voxels."""
     if field.shape == tuple(shape) and np.array_equal(field.affine, affine):
         return field
-    return with_vectors(field, np.linalg.solve(affine, field.affine)).resampled(shape, affine)
+    return resample_vectors(field, shape, affine, np.linalg.solve(affine, field.affine))
+
+
+def resample_vectors(
+    field: Image, shape: Sequence[int], affine: np.ndarray, matrix: np.ndarray
+) -> Image:
+    """A field's vectors on another grid, under a matrix. That is applied on the smaller grid."""
+    if math.prod(shape) < math.prod(field.shape):
+        return with_vectors(field.resampled(shape, affine), matrix)
+    return with_vectors(field, matrix).resampled(shape, affine)
 
 
 def with_vectors(field: Image, matrix: np.ndarray) -> Image:

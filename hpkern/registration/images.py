@@ -55,9 +55,9 @@ class Image:
         return Image(values, self.affine)
 
     def cropped(self, first: Sequence[int], end: Sequence[int]) -> "Image":
-        box = map(slice, first, end)
+        d, h, w = map(slice, first, end)
         return Image(
-            self.values[..., *box].contiguous(), self.affine @ homogeneous(np.eye(3), first)
+            self.values[..., d, h, w].contiguous(), self.affine @ homogeneous(np.eye(3), first)
         )
 
     def resampled(
@@ -73,7 +73,7 @@ class Image:
         return torch.tensor(mapping, dtype=torch.float32, device=self.values.device)
 
     def regridded(self, size: float) -> tuple[list[int], np.ndarray]:
-        """The shape and affine of its field of view in voxels of about `size` mm, but no smaller."""
+        """Its field of view in voxels of about `size` mm, none smaller: a shape and an affine."""
         shape = np.rint(self.extent / size).clip(1, self.shape).astype(int)
         factors = self.shape / shape
         return shape.tolist(), self.affine @ homogeneous(np.diag(factors), (factors - 1) / 2)
@@ -119,7 +119,11 @@ def as_image(given: Placed | Tensor, name: str) -> Image:
     values, affine = torch.as_tensor(image.values), np.asarray(image.affine, np.float64)
     if values.dim() != 3 or not values.numel():
         raise ValueError(f"{name} must have the shape (D, H, W), got {tuple(values.shape)}")
-    is_usable = affine.shape == (4, 4) and np.isfinite(affine).all()
-    if not is_usable or np.linalg.matrix_rank(affine[:3, :3]) < 3:
-        raise ValueError(f"the affine of {name} does not place voxels in 3D: {affine.tolist()}")
+    check_affine(affine, f"the affine of {name}")
     return Image(values.detach(), affine)
+
+
+def check_affine(affine: np.ndarray, name: str) -> None:
+    is_usable = np.shape(affine) == (4, 4) and np.isfinite(affine).all()
+    if not is_usable or np.linalg.matrix_rank(affine[:3, :3]) < 3:
+        raise ValueError(f"{name} does not place voxels in 3D space: {affine}")

@@ -1,19 +1,17 @@
 """What an image holds where it shows nothing, and the copy of it that is compared."""
 
-import math
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from hpkern._hounsfield import LOWEST_HOUNSFIELD, is_hounsfield, sample_of
 from hpkern.ops.spatial.functional import gaussian_smooth
 from hpkern.registration.images import Image, nonzero_box
 
-_SAMPLES = 200_000
 _CLIPPED_PERCENT = 0.5
-_AIR = (-1100, -900)  # Hounsfield units
-_PADDING_BELOW = -1400  # scanners fill the corners with -1500, -2000, -2048 or -3024
+_AIR, _DENSEST_AIR = -1000.0, -900  # Hounsfield units
 _NEAR = 0.05  # of the range of intensities
 _MARGIN = 0.04  # of each side, around the foreground
 _INPAINTING_SIGMA = 2  # voxels
@@ -22,25 +20,20 @@ _INPAINTING_SIGMA = 2  # voxels
 def background(values: Tensor) -> float:
     """The value of empty space in a (D, H, W) image.
 
-    That is air for CT. Otherwise it is the value that most of the faces have, and where they show
-    anatomy, or noise just above zero, it is zero or the lowest value if that is negative.
+    That is air for CT. Otherwise it is the value that most of the faces have. Where they show
+    anatomy, or noise just above zero, it is zero, or the lowest value if that is negative.
     """
-    sample = _sample(values)
-    if (air := _air(sample)) is not None:
-        return air
-    sides = (values.select(axis, end) for axis in range(3) for end in (0, -1))
-    faces = _sample(torch.cat([side.flatten() for side in sides]))
+    sample = sample_of(values.float())
+    if is_hounsfield(sample):
+        air = sample[(sample >= LOWEST_HOUNSFIELD) & (sample < _DENSEST_AIR)]
+        return _median(air) if len(air) else _AIR
+    # The faces of a thin slab cut through the anatomy, but its rim does not.
+    axes = [axis for axis, size in enumerate(values.shape) if 4 * size > max(values.shape)]
+    sides = [values.select(axis, end).flatten() for axis in axes for end in (0, -1)]
+    faces = sample_of(torch.cat(sides).float())
     level, near = _median(faces), _NEAR * float(np.ptp(sample))
     is_flat, is_even = (faces == level).mean() > 0.5, (np.abs(faces - level) < near).mean() > 0.5
     return level if is_flat or (is_even and abs(level) > near) else min(0.0, float(values.min()))
-
-
-def _air(sample: np.ndarray) -> float | None:
-    """The value of air, if the image is a CT: there is some, and nothing darker but padding."""
-    low, high = _AIR
-    air = sample[(sample >= low) & (sample <= high)]
-    darker = np.count_nonzero((sample < low) & (sample > _PADDING_BELOW))
-    return _median(air) if len(air) > max(0.01 * len(sample), 10 * darker) else None
 
 
 @dataclass(frozen=True)
@@ -76,15 +69,15 @@ class Scan:
 def prepare(image: Image, mask: Tensor | None) -> Scan:
     """Scale to [0, 1], clipping the extremes. Values outside the mask have no influence at all."""
     values, empty = image.values.float(), background(image.values)
-    sample = _sample(values if mask is None else values[mask])
-    if _air(sample) is not None:
+    sample = sample_of(values if mask is None else values[mask])
+    if is_hounsfield(sample_of(values)):
         sample = sample.clip(min=empty)
     # A wide empty margin must not change the contrast.
     shown = sample[sample != empty]
-    ends = np.percentile(shown, [_CLIPPED_PERCENT, 100 - _CLIPPED_PERCENT]) if len(shown) else []
-    if len(shown) < (1 - _CLIPPED_PERCENT / 100) * len(sample):
-        ends = [*ends, empty]
-    low, high = float(min(ends)), float(max(ends))
+    percents = [_CLIPPED_PERCENT, 100 - _CLIPPED_PERCENT]
+    low, high = np.percentile(shown if len(shown) else sample, percents).tolist()
+    if np.mean(sample == empty) > _CLIPPED_PERCENT / 100:
+        low, high = min(low, empty), max(high, empty)
     if low == high:
         low, high = map(float, values.aminmax())
     scaled = image.with_values((values - low).div_(high - low).clamp_(0, 1))
@@ -102,14 +95,6 @@ def _inpainted(image: Image, mask: Image) -> Image:
     mean = known.sum() / mask.values.sum()
     filled = (sums + 1e-3 * mean) / (weights + 1e-3)
     return image.with_values(filled.lerp_(known, mask.batch).view_as(image.values))
-
-
-def _sample(values: Tensor) -> np.ndarray:
-    """Enough of the values for statistics, from all parts of the image."""
-    step = max(1, values.numel() // _SAMPLES)
-    while math.gcd(step, values.numel()) > 1:  # or it would keep meeting the same columns
-        step += 1
-    return values.flatten()[::step].float().numpy(force=True)
 
 
 def _median(sample: np.ndarray) -> float:

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from hpkern.registration.affine import CLEAR_LEAD, Alignment, Mirror, find_alignment, turn_degrees
 from hpkern.registration.contrast import is_nearly_linear
-from hpkern.registration.deformable import LEVELS, Pyramid
-from hpkern.registration.fields import folds, resample_field, unfold
-from hpkern.registration.images import Image, Placed, as_image, voxel_size_for
+from hpkern.registration.deformable import Pyramid
+from hpkern.registration.fields import folds, unfold
+from hpkern.registration.images import Image, Placed, as_image, check_affine, voxel_size_for
 from hpkern.registration.intensities import Scan, prepare
 from hpkern.registration.similarity import Comparison
 from hpkern.registration.starts import centre_on_centre
@@ -24,9 +24,8 @@ Kind = Literal["rigid", "affine", "deformable"]
 Align = Literal["affine", "headers", "centres"]
 Similarity = Literal["auto", "ncc", "mi"]
 
-# Noise scores under 0.1, and under 0.2 if it is smooth. Real pairs of two contrasts score over 0.35.
-_REFUSED_SCORE, _DOUBTFUL_SCORE = 0.15, 0.3
-_MIRROR_SUSPECTED = 1.003  # of 27 pairs of brains, 1 reached this as it was, and 25 when mirrored
+_DOUBTFUL_SCORE = 0.3  # smooth noise can reach 0.2
+_MIRROR_SUSPECTED = 1.003  # 1 of 27 pairs of brains reached this, and 24 would when mirrored
 _MIN_OVERLAP = 0.01
 _SCORED_VOXELS = 64**3
 
@@ -44,12 +43,14 @@ class Stage(NamedTuple):
         transform: All that has been found so far.
         similarity: The mean squared local correlation of the foreground, from 0 to 1.
         overlap: The share of the fixed image's foreground that the moving image covers.
+        is_dropped: Whether the next stage started from the one before instead.
     """
 
     name: str
     transform: Transform
     similarity: float
     overlap: float
+    is_dropped: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -163,7 +164,7 @@ class _Pair:
 
     def stage(self, name: str, transform: Transform) -> Stage:
         comparison, grid = self.comparison, self.comparison.target.image
-        field = transform.field and resample_field(transform.field, grid.shape, grid.affine).batch
+        field = transform.field_on(grid)
         mappings = comparison.mappings(transform.matrix[None])
         weights = comparison.weights(mappings, field)
         similarity = comparison.similarity(mappings, weights, field)
@@ -200,13 +201,15 @@ class _Pair:
             similarity == "auto" and is_nearly_linear(self.moving, self.fixed, matrix)
         )
         pyramid = Pyramid(self.moving, self.fixed, matrix, by_correlation)
-        if start is None or stages[-1].similarity < stages[-2].similarity:
+        if start is not None and stages[-1].similarity < stages[-2].similarity:
+            start, stages[-1] = None, stages[-1]._replace(is_dropped=True)
+        if start is None:
             return unfold(pyramid.optimise())
-        return unfold(pyramid.optimise(start, LEVELS[1:]))
+        return unfold(pyramid.optimise(start, max_shrinking=2))
 
 
 def _judge(found: Alignment, mirror: Mirror) -> None:
-    if found.score < _REFUSED_SCORE:
+    if found.is_noise:
         raise ValueError(
             "the pair is not roughly aligned, and no map was found that aligns it: the best has a "
             f"similarity of {found.score:.2f}, as noise has. Do both images show the same region? "
@@ -217,8 +220,8 @@ def _judge(found: Alignment, mirror: Mirror) -> None:
         notes.append(f"The images are little alike ({found.score:.2f} at best); check the result.")
     if found.is_mirrored and mirror == "auto":
         notes.append(
-            "The images fit clearly better with one of them mirrored, so the map mirrors. One header "
-            "may swap left and right."
+            "The images fit clearly better with one of them mirrored, so the map mirrors. One "
+            "header may swap left and right."
         )
     elif not found.is_upright and not found.is_mirrored:
         degrees = turn_degrees(found.matrix)
@@ -238,22 +241,22 @@ def _judge(found: Alignment, mirror: Mirror) -> None:
 def _check_options(
     transform: Kind, align: Align | np.ndarray, mirror: Mirror, similarity: Similarity
 ) -> None:
-    choices = [("transform", transform, Kind), ("mirror", mirror, Mirror)]
-    choices.append(("similarity", similarity, Similarity))
+    _check_choice("transform", transform, Kind)
+    _check_choice("mirror", mirror, Mirror)
+    _check_choice("similarity", similarity, Similarity)
     if isinstance(align, str):
-        choices.append(("align", align, Align))
+        _check_choice("align", align, Align)
     else:
-        as_image(Image(torch.zeros(1, 1, 1), align), "the alignment")
-    for name, value, allowed in choices:
-        if value not in get_args(allowed):
-            raise ValueError(f"{name} must be one of {get_args(allowed)}, got {value!r}")
-    if not (isinstance(align, str) and align == "affine"):
-        if transform != "deformable":
-            raise ValueError(
-                f"a {transform} transform is found by the search, so align must be 'affine'"
-            )
-        if mirror == "always":
-            raise ValueError("a mirroring map is found by the search, so align must be 'affine'")
+        check_affine(align, "the alignment")
+    is_searched = isinstance(align, str) and align == "affine"
+    if not is_searched and (transform != "deformable" or mirror == "always"):
+        wanted = "a mirroring map" if transform == "deformable" else f"the {transform} map"
+        raise ValueError(f"{wanted} is found by the search, so align must be 'affine'")
+
+
+def _check_choice(name: str, value: str, choices: object) -> None:
+    if value not in get_args(choices):
+        raise ValueError(f"{name} must be one of {get_args(choices)}, got {value!r}")
 
 
 def _scan(image: Image, mask: Tensor | None, name: str, device: torch.device) -> Scan:
@@ -264,7 +267,7 @@ def _scan(image: Image, mask: Tensor | None, name: str, device: torch.device) ->
     if mask is not None:
         if mask.shape != values.shape:
             raise ValueError(
-                f"the {name} mask must have its image's shape {image.shape}, got {tuple(mask.shape)}"
+                f"the {name} mask must have the shape {image.shape}, got {tuple(mask.shape)}"
             )
         mask = mask.to(device) != 0
         if not mask.any():
@@ -280,7 +283,5 @@ def _on_grid(image: Placed | Tensor, grid: Image) -> Placed:
     if not isinstance(image, Tensor):
         return image
     if image.shape != grid.shape:
-        raise ValueError(
-            f"a bare tensor must have the shape {grid.shape}, got {tuple(image.shape)}"
-        )
+        raise ValueError(f"a tensor must have the shape {grid.shape}, got {tuple(image.shape)}")
     return grid.with_values(image)

@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hpkern.ops.spatial.functional import gaussian_smooth
 from hpkern.registration.images import Image, homogeneous
 from hpkern.registration.intensities import Scan
+from hpkern.registration.similarity import local_variance
 
 _SHIFTS_KEPT = 3
 _MIN_SHARED = 0.3  # of the target's voxels, below which anything can correlate
@@ -29,7 +29,7 @@ def every_start(source: Scan, target: Scan, size: float) -> np.ndarray:
 
 
 def centre_on_centre(source: Image, target: Image) -> np.ndarray:
-    """Puts the fields of view on one another, each axis on the one that points most nearly alike."""
+    """Puts the fields of view on one another, and each axis on the most nearly parallel one."""
     rotations = _axes(source) @ _signed_permutations() @ _axes(target).T
     rotation = rotations[np.trace(rotations, axis1=1, axis2=2).argmax()]
     return homogeneous(rotation, source.centre - rotation @ target.centre)
@@ -53,8 +53,8 @@ def centre_of_mass(scan: Scan) -> np.ndarray:
 def _best_shifts(source: Scan, target: Scan, rotation: np.ndarray, size: float) -> np.ndarray:
     """With this rotation, the shifts under which the images' edges correlate best.
 
-    This finds a slab or a crop wherever it lies. All shifts are tried at once, by masked correlation
-    in the Fourier domain (Padfield 2012).
+    This finds a slab or a crop wherever it lies. All shifts are tried at once, by masked
+    correlation in the Fourier domain (Padfield 2012).
     """
     image = target.image
     steps = np.where(np.equal(image.shape, 1), np.maximum(size / 2 / image.spacing, 1), 1)
@@ -92,9 +92,7 @@ def _covering(image: Image, lattice: np.ndarray) -> tuple[list[int], np.ndarray]
 
 def _edges_and_mask(scan: Scan) -> tuple[Image, Image]:
     """The local standard deviation shows edges in any contrast."""
-    values = scan.image.batch
-    variance = gaussian_smooth(values.square(), 0.7) - gaussian_smooth(values, 0.7).square()
-    edges = scan.image.with_values(variance.relu().sqrt()[0, 0])
+    edges = scan.image.with_values(local_variance(scan.image.batch, 0.7).relu().sqrt()[0, 0])
     return edges, scan.mask or edges.with_values(torch.ones_like(edges.values))
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from hpkern.ops.spatial.functional import warp
-from hpkern.registration.fields import invert_field, resample_field, with_vectors
+from hpkern.registration.fields import invert_field, resample_field, resample_vectors
 from hpkern.registration.images import Image, Placed, as_image
 from hpkern.registration.intensities import background
 
@@ -40,15 +40,20 @@ class Transform:
         Where it has no data an image gets its `background`, and a label map 0.
         """
         source, target = as_image(moving, "the image"), as_image(like, "the grid's image")
-        field = self.field and resample_field(self.field, target.shape, target.affine).batch
         return warp(
             source.batch,
-            field,
+            self.field_on(target),
             0 if labels else background(source.values),
             affine=source.indices_of(self.matrix @ target.affine),
             size=target.shape,
             mode="nearest" if labels else "linear",
         )[0, 0]
+
+    def field_on(self, grid: Image) -> Tensor | None:
+        """The field on an image's grid and in its voxels, as (1, 3, D, H, W)."""
+        if self.field is None:
+            return None
+        return resample_field(self.field, grid.shape, grid.affine).batch
 
     def between(self, fixed_space: np.ndarray, moving_space: np.ndarray) -> "Transform":
         """The same map in other coordinates, which these 4×4 matrices lead to."""
@@ -60,8 +65,8 @@ class Transform:
         if self.field is None:
             vectors = torch.zeros(3, *shape)
         else:
-            in_millimetres = with_vectors(self.field, self.matrix @ self.field.affine)
-            vectors = in_millimetres.resampled(shape, affine).values
+            to_millimetres = self.matrix @ self.field.affine
+            vectors = resample_vectors(self.field, shape, affine, to_millimetres).values
         linear = (self.matrix @ affine - affine)[:3]
         d, h, w = (linear[:, axis, None] * np.arange(size) for axis, size in enumerate(shape))
         plane = h[:, :, None] + w[:, None, :] + linear[:, 3, None, None]

@@ -6,9 +6,10 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given
 
-from hpkern.data.volumes import Volume, read_labels, read_volume, write_volume
+from hpkern.data.volumes import read_labels, read_volume, write_volume
 from hpkern.data.volumes.itk_fields import apply_field, itk_affine, itk_field, write_field
-from hpkern.models.warping import warp
+from hpkern.functional import warp
+from hpkern.registration import Image, Transform
 from tests.data.volume_samples import affine, centred, grids, itk_resample, noise, save
 
 OBLIQUE = centred((20, 24, 28), (20, -15, 35), (0.8, 1.3, 2.5))
@@ -17,7 +18,7 @@ LEFT_HANDED = centred((20, 24, 28), (20, -15, 35), (-0.8, 1.3, 2.5), (4, -7, 30)
 
 def smooth_field(grid, reach):
     coarse = reach * (2 * torch.rand(1, 3, 4, 4, 4) - 1)
-    return Volume(F.interpolate(coarse, grid.shape, mode="trilinear")[0], grid.affine)
+    return Image(F.interpolate(coarse, grid.shape, mode="trilinear")[0], grid.affine)
 
 
 @pytest.mark.parametrize("moving_grid", [OBLIQUE, LEFT_HANDED])
@@ -26,9 +27,8 @@ def test_itk_warps_as_the_network_does(tmp_path, moving_grid, fixed_grid):
     moving, displacement = noise(moving_grid), smooth_field(fixed_grid, 3)
     write_volume(tmp_path / "moving.nii", moving)
     write_volume(tmp_path / "fixed.nii", noise(fixed_grid))
-    write_field(
-        tmp_path / "field.nii.gz", itk_field(displacement, moving_grid, moving_grid, fixed_grid)
-    )
+    transform = Transform(moving_grid.affine @ np.linalg.inv(fixed_grid.affine), displacement)
+    write_field(tmp_path / "field.nii.gz", itk_field(transform, moving_grid, fixed_grid))
     by_itk = itk_resample(
         *(tmp_path / name for name in ("moving.nii", "fixed.nii", "field.nii.gz"))
     )
@@ -42,7 +42,8 @@ def test_itk_warps_as_the_network_does(tmp_path, moving_grid, fixed_grid):
 
 
 @given(moving_grid=grids(3), fixed_grid=grids(3))
-def test_itk_gives_our_result_everywhere(tmp_path, moving_grid, fixed_grid):
+def test_itk_gives_our_result_everywhere(tmp_path, monkeypatch, moving_grid, fixed_grid):
+    monkeypatch.setattr("hpkern.data.volumes.itk_fields._SLAB_VOXELS", 50)
     image = noise(moving_grid).values
     paths = {
         "image": save(tmp_path / "image.nii", image, moving_grid.affine),
@@ -51,7 +52,7 @@ def test_itk_gives_our_result_everywhere(tmp_path, moving_grid, fixed_grid):
     }
     moving, fixed = read_volume(paths["image"]), read_volume(paths["fixed"])
     seen = fixed.grid.canonical().with_spacing((1.5, 1.5, 1.5))
-    field = itk_field(smooth_field(seen, 1), seen, moving.grid, fixed.grid)
+    field = itk_field(Transform(np.eye(4), smooth_field(seen, 1)), moving.grid, fixed.grid)
     write_field(tmp_path / "field.nii.gz", field)
     for name, volume in (("image", moving), ("labels", read_labels(paths["labels"]))):
         by_itk = itk_resample(

@@ -5,8 +5,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hpkern.data.volumes import Grid, Volume, normalize, resample, resampling, write_volume
-from hpkern.data.volumes.intensities import is_hounsfield, sample_of, smooth_for
+from hpkern._hounsfield import is_hounsfield, sample_of
+from hpkern.data.volumes import Grid, Volume, normalize, resample, write_volume
+from hpkern.data.volumes.intensities import smooth_for
 from tests.data.volume_samples import (
     affine,
     centred,
@@ -48,8 +49,7 @@ def test_another_spacing_keeps_the_centre_and_loses_no_edge(grid, spacing):
 
 
 @given(source=grids(), target=grids())
-def test_resampling_is_itks(tmp_path, monkeypatch, source, target):
-    monkeypatch.setattr(resampling, "_SLAB_VOXELS", 50)
+def test_resampling_is_itks(tmp_path, source, target):
     target = Grid(target.shape, affine(origin=(0.0137, 0.0211, 0.0313)) @ target.affine)  # no ties
     image = noise(source)
     labels = image.with_values((image.values * 9).byte())

@@ -6,24 +6,22 @@ import nibabel as nib
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
 from hpkern.data.volumes import Volume, read_volume, resample
 from hpkern.recipes.registration import data as cases
 from hpkern.recipes.registration import pairs
-from hpkern.recipes.registration.placement import Placement
 from hpkern.recipes.registration.settings import Settings
 from hpkern.recipes.registration.task import Registration
 from hpkern.recipes.registration.train import train
 from hpkern.recipes.registration.trained import load_registrar
 from hpkern.recipes.runner import Run
 from tests.commands import invoke
+from tests.data.volume_samples import affine, head, save
 
 # The run that the tests share is made before this applies, so its plots are drawn.
 pytestmark = pytest.mark.usefixtures("blank_plots")
 
-TINY = {"width": 4, "steps": 2, "validations": 1, "passes": 1, "squarings": 1}
+TINY = {"width": 4, "steps": 2, "validations": 1, "passes": 1, "squarings": 1, "align": "centres"}
 
 
 @pytest.fixture(scope="module")
@@ -47,7 +45,9 @@ def balls(tmp_path_factory):
 @pytest.fixture(scope="module")
 def run(balls, tmp_path_factory):
     out = tmp_path_factory.mktemp("registration") / "run"
-    flags = "--variant bpca,avg --width 8 --steps 120 --validations 1 --label-weight 3"
+    flags = (
+        "--variant bpca,avg --width 8 --steps 120 --validations 1 --label-weight 3 --align centres"
+    )
     result = invoke(f"train registration {flags} --data", balls, "--out", out)
     assert result.exit_code == 0, result.output
     return out, json.loads((out / "results.json").read_text())
@@ -56,7 +56,7 @@ def run(balls, tmp_path_factory):
 def stream_of(balls, **values):
     settings = Settings.combine(data=balls, **values)
     data = cases.load(settings)
-    return pairs.TrainingPairs(pairs.training_cases(data, None), data, settings, 0), data, settings
+    return pairs.TrainingPairs(pairs.TrainingCases(data, None), data, settings, 0), data, settings
 
 
 def test_other_prescribed_pairs_are_a_change_of_the_data(balls, tmp_path):
@@ -102,7 +102,8 @@ def test_a_saved_run_gives_the_tested_field(run, balls):
     placement = registrar.placement
     images = [read_volume(balls / f"{name}.nii") for name in results["pairs"][0].values()]
     shape = placement.shape_for(*(image.grid for image in images))
-    field = registrar.displacement(*(placement.place(x, shape).values[None, None] for x in images))
+    boxes = [(placement.prepare(x), placement.grid_for(x.grid, shape)) for x in images]
+    field = registrar.displacement(*(placement.place(*each)[None] for each in boxes))
     tested = torch.load(out / "avg/seed0/test.pt", weights_only=True)[0]["slices"]
     across = 3 - sum(tested["axes"])
     slices = field[0, tested["axes"][0]].unbind(across)
@@ -111,13 +112,42 @@ def test_a_saved_run_gives_the_tested_field(run, balls):
         load_registrar(out, "max")
 
 
-@given(st.tuples(*[st.integers(1, 8)] * 3), st.permutations(range(3)))
-def test_a_placed_volume_knows_where_it_lies(shape, order):
-    affine = np.diag([-2.0, 2, 2, 1])[:, [*order, 3]]
-    labels = Volume(torch.randint(1, 9, (3, 4, 6), dtype=torch.uint8), affine)
-    placed = Placement((2, 2, 2), shape, "border", "always").place(labels, shape)
-    assert placed.grid.shape == shape
-    assert torch.equal(placed.values, resample(labels, placed.grid).values)
+def test_training_aligns_its_pairs_as_register_does(tmp_path):
+    """Five copies of one head, each turned and shifted within its field of view."""
+    for number, subject in enumerate("abcde"):
+        motion = affine((6 * number, 0, -5 * number), origin=(number, 2 - number, 0))
+        for name, volume in zip(("t1", "seg"), head(), strict=True):
+            moved = resample(Volume(volume.values, motion @ volume.affine), volume.grid)
+            save(tmp_path / "data" / subject / f"{name}.nii", moved.values, volume.affine)
+    options = TINY | {"align": "affine", "validation_share": 0, "test_share": 0.4}
+    stream, _, settings = stream_of(tmp_path / "data", **options)
+    for pair in map(stream.__getitem__, range(3)):
+        assert (pair.moving_classes != pair.fixed_classes).sum() < 0.2 * (
+            pair.fixed_classes > 0
+        ).sum()
+    results = train(settings, tmp_path / "run")
+    assert (
+        results["aligned"]["dice"]["value"]
+        > 0.9
+        > results["variants"]["unregistered"]["dice"]["value"]
+    )
+    assert "Aligned pairs" in (tmp_path / "run/report.html").read_text()
+    moving, fixed = (
+        tmp_path / "data" / name.partition("/")[0] for name in results["pairs"][0].values()
+    )
+    images = moving / "t1.nii", fixed / "t1.nii", "--out", tmp_path / "out"
+    labels = "--labels", moving / "seg.nii", "--fixed-labels", fixed / "seg.nii"
+    printed = invoke("register --no-refine", tmp_path / "run", *images, *labels).stdout
+    dice = float(printed.partition("Mean Dice: ")[2].split()[0])
+    assert dice == pytest.approx(results["variants"]["bpca"]["dice_by_pair"][0], abs=0.002)
+
+
+def test_cases_that_nothing_aligns_are_named_and_centred(tmp_path):
+    for name in "ab":
+        save(tmp_path / f"{name}.nii", torch.rand(20, 20, 20))
+    with pytest.warns(UserWarning, match="no affine map aligns"):
+        stream, *_ = stream_of(tmp_path, validation_share=0, test_share=0, shape=(20, 20, 20))
+    assert stream.prepared.pair(0, 1).moving.equal(stream.prepared.pair(1, 0).fixed)
 
 
 def test_the_thesis_trains_each_pair_of_subjects_in_both_directions(balls):
@@ -145,7 +175,7 @@ def test_the_thesis_mirrors_the_atlas_with_its_subject(balls):
     stream, data, _ = stream_of(balls, preset="thesis", atlas="scan4")
     assert "s2" not in {case.subject for part in data.parts.values() for case in part}
     assert {moving.name for moving, _ in pairs.ScoredPairs(data, "test").cases} == {"scan4"}
-    upright = [each for index in stream.indices(0) for each in stream.prepared[index]]
+    upright = stream.prepared.pair(*stream.indices(0))
     flips = [[axis for axis in (1, 2, 3) if bits >> (axis - 1) & 1] for bits in range(8)]
 
     def flip_of(pair):
@@ -158,9 +188,9 @@ def test_the_thesis_mirrors_the_atlas_with_its_subject(balls):
 
 
 def test_only_the_scored_labels_are_kept(balls):
-    _, data, _ = stream_of(balls, scored_labels="300")
+    _, data, _ = stream_of(balls, scored_labels="300", align="centres")
     case = data.parts["test"][0]
-    classes = data.read(case, (16, 16, 16))[1]
+    classes = data.read(case)[1]
     assert classes.max() == 1 and classes.sum() == (case.read()[1].values == 300).sum()
 
 

@@ -60,7 +60,7 @@ def apply(run, data, out):
             succeed(f"segment --model {pool}", run, first, "--out", out / f"{pool}.nii")
         return {pool: _read_volume(out / f"{pool}.nii") for pool in ("bpca", "bpca-running")}
     if recipe == "registration":
-        succeed("register --align headers", run, first, second, "--out", out)
+        succeed("register --no-refine --align headers", run, first, second, "--out", out)
         return {name: _read_volume(out / f"{name}.nii.gz") for name in ("warped", "field")}
     if recipe == "stain-study":
         succeed("stain normalize", image, "--load", run / "normalizers/macenko.pt", "--out", out)

@@ -1,37 +1,16 @@
-"""An image's values: telling CT by them, scaling them, and smoothing them for a coarser grid."""
+"""An image's values: scaling them, and smoothing them for a coarser grid."""
 
 import numpy as np
 import torch
-from torch import Tensor
 
+from hpkern._hounsfield import LOWEST_HOUNSFIELD, is_hounsfield, sample_of
 from hpkern.data.volumes.grid import Grid
 from hpkern.data.volumes.volume import Volume
 from hpkern.ops.spatial.checks import MAX_SIGMA
 from hpkern.ops.spatial.functional import gaussian_smooth
 
-LOWEST_HOUNSFIELD = -1024
-"""The bottom of CT's scale. Scanners pad what they did not reconstruct with anything below it."""
-
 _CLIPPED_PERCENT = 0.5
-_SAMPLED_VOXELS = 2**17
 _MIN_SIGMA = 0.25  # in voxels; a narrower Gaussian gives a neighbour a weight below 0.001
-
-
-def sample_of(values: Tensor) -> np.ndarray:
-    """Enough of the values for their histogram, always from the same voxels."""
-    flat = values.numpy(force=True).ravel()
-    if len(flat) <= _SAMPLED_VOXELS:
-        return flat
-    return flat[np.random.default_rng(0).integers(len(flat), size=_SAMPLED_VOXELS)]
-
-
-def is_hounsfield(sample: np.ndarray) -> bool:
-    """Whether these values are a CT's: air or lung, soft tissue near 0, and little between."""
-    air, _, between, denser, tissue, densest = np.histogram(
-        sample, [-np.inf, -750, -550, -350, -150, 150, np.inf]
-    )[0]
-    has_air = air > max(between, 0.005 * len(sample))
-    return bool(has_air and tissue > 0.25 * (denser + tissue + densest))
 
 
 def normalize(image: Volume, keep_padding: bool = False) -> Volume:

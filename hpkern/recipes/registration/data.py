@@ -44,23 +44,27 @@ class Data:
     skipped: Sequence[Path] = ()
     note: str = ""
     reading_notes: Sequence[str] = ()
+    is_aligned: bool = False
+    """Whether pairs get an affine alignment, and not only their centres matched."""
 
-    def read(self, case: Case, shape: Sequence[int]) -> tuple[Tensor, Tensor]:
-        """The placed image and classes, (1, D, H, W). Class n is the nth label, and 0 is none."""
+    def read(self, case: Case) -> tuple[Tensor, Tensor]:
+        """The prepared image, and the classes: n for the nth label, and 0 for none."""
         image, labels = case.read()
-        placed = self.placement.place(image, shape).values[None]
+        values = self.placement.prepare(image).values
         if labels is None or not self.labels:
-            return placed, torch.zeros_like(placed, dtype=torch.uint8)
-        ids = self.placement.place(labels, shape).values[None].int()
+            return values, torch.zeros_like(values, dtype=torch.uint8)
+        ids = labels.values.int().contiguous()
         known = torch.tensor([0, *self.labels], dtype=torch.int32)
         classes = torch.searchsorted(known, ids, out_int32=True).clamp_(max=len(self.labels))
-        return placed, classes.masked_fill_(known[classes] != ids, 0).byte()
+        return values, classes.masked_fill_(known[classes] != ids, 0).byte()
 
 
 def load(settings: Settings, run_format: int = FORMAT) -> Data:
     data = _synthetic(settings) if settings.data is None else _from_files(settings, settings.data)
     placement = dataclasses.replace(data.placement, format=run_format)
-    return dataclasses.replace(data, placement=placement)
+    # Synthetic cases are deformed in place, and format 1 knew no alignment.
+    is_aligned = settings.align == "affine" and settings.data is not None and run_format > 1
+    return dataclasses.replace(data, placement=placement, is_aligned=is_aligned)
 
 
 def _from_files(settings: Settings, path: Path) -> Data:

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -10,9 +11,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hpkern.data.folders import first_few
+from hpkern.data.volumes import Volume
 from hpkern.data.volumes.cache import CaseCache
 from hpkern.recipes.registration.data import Case, Data
 from hpkern.recipes.registration.settings import DEFAULT_STEPS, Settings
+from hpkern.registration.affine import find_alignment
+from hpkern.registration.images import Image
+from hpkern.registration.intensities import Scan, prepare
 
 _MAX_TRAINING_PAIRS_SCORED = 8
 
@@ -24,10 +30,29 @@ class Pair(NamedTuple):
     fixed_classes: Tensor
 
 
-def training_cases(data: Data, scratch: Path | None) -> CaseCache[tuple[Tensor, Tensor]]:
-    """The atlas, if there is one, and then the training cases, in the training box."""
-    cases = [*filter(None, [data.atlas]), *data.parts["train"]]
-    return CaseCache(cases, functools.partial(data.read, shape=data.placement.shape), spill=scratch)
+class TrainingCases:
+    """The atlas, if there is one, and then the training cases.
+
+    Aligning every pair that training draws would take longer than the training. So each case is
+    aligned once with a reference, and a pair's alignment goes by way of that.
+    """
+
+    def __init__(self, data: Data, scratch: Path | None) -> None:
+        self.data, self.cases = data, [*filter(None, [data.atlas]), *data.parts["train"]]
+        self.prepared = CaseCache(self.cases, data.read, spill=scratch)
+        by_size = sorted(self.cases, key=lambda case: data.grids[case.name].extent.prod())
+        reference = data.atlas or by_size[len(by_size) // 2]
+        self.from_reference = _alignments(data, [(case, reference) for case in self.cases])
+
+    def pair(self, moving: int, fixed: int) -> Pair:
+        """In the training box."""
+        to_moving, to_fixed = self.from_reference[moving], self.from_reference[fixed]
+        alignment = (
+            None if to_moving is None or to_fixed is None else to_moving @ np.linalg.inv(to_fixed)
+        )
+        cases = self.cases[moving], self.cases[fixed]
+        volumes = self.prepared[moving], self.prepared[fixed]
+        return _placed(self.data, cases, volumes, self.data.placement.shape, alignment)
 
 
 class TrainingPairs:
@@ -36,9 +61,7 @@ class TrainingPairs:
     With `both_directions` it is then the moving image of the same partner.
     """
 
-    def __init__(
-        self, prepared: CaseCache[tuple[Tensor, Tensor]], data: Data, settings: Settings, seed: int
-    ) -> None:
+    def __init__(self, prepared: TrainingCases, data: Data, settings: Settings, seed: int) -> None:
         self.prepared, self.seed, self.has_atlas = prepared, seed, data.atlas is not None
         self.subjects = np.unique([case.subject for case in prepared.cases], return_inverse=True)[1]
         self.mirror = settings.mirror == "always" or (settings.mirror == "atlas" and self.has_atlas)
@@ -53,8 +76,7 @@ class TrainingPairs:
         return self.length
 
     def __getitem__(self, index: int) -> Pair:
-        moving, fixed = self.indices(index)
-        volumes = [*self.prepared[moving], *self.prepared[fixed]]
+        volumes = self.prepared.pair(*self.indices(index))
         axes = [axis for axis in (1, 2, 3) if self.mirror and torch.rand(()) < 0.5]
         return Pair(*(each.flip(axes) if axes else each for each in volumes))
 
@@ -74,14 +96,15 @@ class ScoredPairs:
     """A part's fixed list of pairs. Each has a box of its own, so that nothing is cropped."""
 
     def __init__(self, data: Data, part: str) -> None:
-        self.data, self.cases = data, _pairs_of(data, part)
+        self.data, self.part, self.cases = data, part, _pairs_of(data, part)
         if part == "train":
             self.cases = self.cases[:_MAX_TRAINING_PAIRS_SCORED]
-        self.prepared = CaseCache(self.cases, self._read, cache_bytes=0)
+        self.alignments = _alignments(data, self.cases)
+        self.prepared = CaseCache(range(len(self.cases)), self._read, cache_bytes=0)
 
     def keep_in(self, folder: Path) -> Self:
         """Cache the pairs, using this folder once memory is full. Validation reads them often."""
-        self.prepared = CaseCache(self.cases, self._read, spill=folder)
+        self.prepared = CaseCache(range(len(self.cases)), self._read, spill=folder)
         return self
 
     def __len__(self) -> int:
@@ -90,9 +113,53 @@ class ScoredPairs:
     def __getitem__(self, index: int) -> tuple[int, Pair]:
         return index, Pair(*self.prepared[index])
 
-    def _read(self, pair: tuple[Case, Case]) -> list[Tensor]:
-        shape = self.data.placement.shape_for(*(self.data.grids[case.name] for case in pair))
-        return [volume for case in pair for volume in self.data.read(case, shape)]
+    def _read(self, index: int) -> list[Tensor]:
+        moving, fixed = cases = self.cases[index]
+        shape = self.data.placement.shape_for(*(self.data.grids[case.name] for case in cases))
+        volumes = self.data.read(moving), self.data.read(fixed)
+        return list(_placed(self.data, cases, volumes, shape, self.alignments[index]))
+
+
+def _alignments(data: Data, pairs: Sequence[tuple[Case, Case]]) -> list[np.ndarray | None]:
+    """Each (moving, fixed) pair's, or None where only their centres are to be matched."""
+    if not data.is_aligned:
+        return [None] * len(pairs)
+    cases = {case.name: case for pair in pairs for case in pair}
+
+    @functools.lru_cache(maxsize=2)
+    def scan(name: str) -> Scan:
+        image, _ = cases[name].read()
+        return prepare(Image(image.values, image.affine), None)
+
+    found = [find_alignment(scan(moving.name), scan(fixed.name)) for moving, fixed in pairs]
+    failed = [
+        f"{a.name} with {b.name}"
+        for (a, b), each in zip(pairs, found, strict=True)
+        if each.is_noise
+    ]
+    if failed:
+        warnings.warn(
+            f"no affine map aligns {first_few(failed)}, so their centres are matched", stacklevel=2
+        )
+    return [None if each.is_noise else each.matrix for each in found]
+
+
+def _placed(
+    data: Data,
+    cases: tuple[Case, Case],
+    volumes: tuple[tuple[Tensor, Tensor], tuple[Tensor, Tensor]],
+    shape: Sequence[int],
+    alignment: np.ndarray | None,
+) -> Pair:
+    """Two cases' images and classes, in the fixed one's box."""
+    placement, (moving, fixed) = data.placement, (data.grids[case.name] for case in cases)
+    box = placement.grid_for(fixed, shape)
+    if alignment is None:
+        alignment = placement.centring(moving, fixed, shape)
+    return Pair(
+        *(placement.place(Volume(each, moving.affine), box, alignment) for each in volumes[0]),
+        *(placement.place(Volume(each, fixed.affine), box) for each in volumes[1]),
+    )
 
 
 def _pairs_of(data: Data, part: str) -> list[tuple[Case, Case]]:

@@ -3,17 +3,20 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from torch import Tensor
 
 from hpkern.data.volumes import Grid, Volume, normalize, resample
 from hpkern.data.volumes.intensities import smooth_for
-from hpkern.models.warping import Padding
 
 MAX_VOXELS = 512**3
 
 
 @dataclass(frozen=True)
 class Placement:
-    """Canonical axes at one spacing, with the centres of the fields of view on one another.
+    """Canonical axes at one spacing, in a box around the centre of the fixed image.
 
     It is saved with the results.
     """
@@ -21,7 +24,7 @@ class Placement:
     spacing: tuple[float, ...]
     shape: tuple[int, ...]
     """The box of the training pairs."""
-    padding: Padding
+    padding: Literal["border", "zeros"]
     rescale: str
     format: int = 1
     """That of the run. Format 1 takes a CT's padding for tissue, and does not smooth."""
@@ -48,15 +51,24 @@ class Placement:
         """The box of this shape around the centre of a grid."""
         return self._spaced(grid).with_shape(shape)
 
-    def place(self, volume: Volume, shape: Sequence[int]) -> Volume:
-        """An image, scaled, or a label map in a centred box. Its affine says where that lies."""
-        return self.place_on(volume, self.grid_for(volume.grid, shape))
+    def centring(self, moving: Grid, fixed: Grid, shape: Sequence[int]) -> np.ndarray:
+        """The alignment that puts the fixed image's box of this shape on the moving image's."""
+        return self.grid_for(moving, shape).affine @ np.linalg.inv(
+            self.grid_for(fixed, shape).affine
+        )
 
-    def place_on(self, volume: Volume, grid: Grid) -> Volume:
+    def prepare(self, volume: Volume) -> Volume:
+        """A label map as it is, and an image scaled and smoothed for the network's voxels."""
         if not volume.values.is_floating_point():
-            return resample(volume, grid)
-        scaled = self.scale(volume) if self.format == 1 else smooth_for(self.scale(volume), grid)
-        return resample(scaled, grid, None if self.padding == "border" else 0)
+            return volume
+        scaled = self.scale(volume)
+        return scaled if self.format == 1 else smooth_for(scaled, self._spaced(volume.grid))
+
+    def place(self, prepared: Volume, box: Grid, alignment: np.ndarray | None = None) -> Tensor:
+        """As (1, D, H, W) in the fixed image's box. A moving volume needs its alignment."""
+        grid = box if alignment is None else Grid(box.shape, alignment @ box.affine)
+        has_border = prepared.values.is_floating_point() and self.padding == "border"
+        return resample(prepared, grid, None if has_border else 0).values[None]
 
     def _spaced(self, grid: Grid) -> Grid:
         return grid.canonical().with_spacing(self.spacing)

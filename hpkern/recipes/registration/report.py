@@ -32,6 +32,11 @@ def sections(results: dict[str, Any], folder: Path) -> list[Section]:
 
 def _summary(results: dict[str, Any]) -> Section:
     variants, has_labels = results["variants"], bool(results["labels"])
+    if "aligned" in results:
+        variants = {
+            "unregistered": variants["unregistered"],
+            "aligned": results["aligned"],
+        } | variants
     of_labels = {"dice": "Dice", "gain": "Gain", "hd95": "HD95, mm"} if has_labels else {}
     rows = [
         (
@@ -44,6 +49,8 @@ def _summary(results: dict[str, Any]) -> Section:
     ]
     header = ("Variant", *of_labels.values(), "NCC", "Folding, %", "SDlogJ")
     caption = _DEFINITIONS
+    if "aligned" in results:
+        caption += " Aligned pairs have only the affine map that every network starts from."
     if has_labels:
         caption = (
             "Dice is the mean over labels, pairs and seeds, and the gain is on no registration. "

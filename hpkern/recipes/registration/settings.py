@@ -23,6 +23,7 @@ class Settings(VolumeSettings):
             "seed": 42,
             "both_directions": True,
             "mirror": "atlas",
+            "align": "centres",
             "half_resolution": False,
             "standardize": False,
             "squarings": 0,
@@ -47,6 +48,8 @@ class Settings(VolumeSettings):
     atlas: str | None = None
     """The case to use as the atlas. By default it is the data's own atlas, or else the first
     training case."""
+    align: Literal["affine", "centres"] = "affine"
+    """How a pair is placed: by the affine map that `hpkern register` finds, or centre on centre."""
     both_directions: bool = False
     """Follow each training pair of subjects with its reverse."""
     mirror: Literal["never", "atlas", "always"] = "never"

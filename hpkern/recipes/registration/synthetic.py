@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from hpkern.data import mni152
 from hpkern.data.volumes import Volume, resample
-from hpkern.models.warping import integrate, warp, warp_labels
+from hpkern.ops.spatial.functional import integrate_velocity, warp
 
 SPACING = 4.0  # mm
 NOTE = (
@@ -42,9 +42,9 @@ class Deformed:
         knots = torch.randn(1, 3, *_KNOTS, generator=torch.Generator().manual_seed(self.seed))
         grid = self.image.grid
         velocity = F.interpolate(knots, grid.shape, mode="trilinear", align_corners=True)
-        field = integrate(velocity * _DEVIATION / grid.spacing[0], 3)
+        field = integrate_velocity(velocity * _DEVIATION / grid.spacing[0], 3)
         image = warp(self.image.values[None, None], field)
-        labels = warp_labels(self.labels.values[None, None], field)
+        labels = warp(self.labels.values[None, None], field, mode="nearest")
         return self.image.with_values(image[0, 0]), self.labels.with_values(labels[0, 0])
 
 

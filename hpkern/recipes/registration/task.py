@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from hpkern.metrics import jacobian, overlap
-from hpkern.models.registration_losses import diffusion, label_loss, local_ncc
+from hpkern.models.registration_losses import diffusion, label_loss
 from hpkern.models.voxelmorph import VoxelMorph
-from hpkern.models.warping import warp, warp_labels
+from hpkern.ops.spatial.functional import local_ncc, warp
 from hpkern.recipes.registration.data import Data
 from hpkern.recipes.registration.muon import MuonWithAdam
 from hpkern.recipes.registration.pairs import Pair
@@ -74,7 +74,7 @@ class Registration(Task):
         field = self.network(pair.moving, pair.fixed, self.settings.passes)
         if not self.classes:
             return [{"error": self._dissimilarity(pair, field).item()}]
-        warped = warp_labels(pair.moving_classes, field)
+        warped = warp(pair.moving_classes, field, mode="nearest")
         dice = overlap.dice(warped, pair.fixed_classes, self._shared(pair))
         return [{"error": 1 - sum(dice) / max(len(dice), 1)}]
 
@@ -92,7 +92,7 @@ class Registration(Task):
     def _scores(self, index: int, pair: Pair, field: Tensor) -> dict[str, Any]:
         """As in Learn2Reg, a label that either case lacks is skipped: its scores are NaN."""
         image = warp(pair.moving, field, self.settings.padding)
-        classes, shared = warp_labels(pair.moving_classes, field), self._shared(pair)
+        classes, shared = warp(pair.moving_classes, field, mode="nearest"), self._shared(pair)
         maps = classes[0, 0], pair.fixed_classes[0, 0], shared
         by_label = {"dice": overlap.dice(*maps), "hd95": overlap.hd95(*maps, self.spacing)}
         for name, values in by_label.items():

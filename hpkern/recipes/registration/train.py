@@ -55,6 +55,11 @@ def train(settings: Settings, out: Path) -> dict[str, Any]:
             "variants": compare(scores["unregistered"], by_variant, subjects),
             "trainings": trainings,
         }
+        if data.is_aligned:
+            only_aligned = compare(
+                scores["unregistered"], {"aligned": [scores["aligned"]]}, subjects
+            )
+            results["aligned"] = only_aligned["aligned"]
         header = (*_COLUMNS, *_COLUMNS_OF_PAIR)
         run.write("scores.csv", lambda path: write_csv(path, header, _rows(results, scores)))
         return run.finish(results, report.sections)
@@ -64,13 +69,13 @@ def _train_and_test(
     run: Run, settings: Settings, data: cases.Data, scored: pairs.ScoredPairs
 ) -> tuple[list[dict[str, Any]], dict[str, Scores]]:
     """Each training's record, and by its name its scores. A seed gives all variants one stream."""
-    prepared = pairs.training_cases(data, run.scratch)
+    prepared = pairs.TrainingCases(data, run.scratch)
     validation = pairs.ScoredPairs(data, "validation").keep_in(run.scratch / "validation")
     trainings: list[dict[str, Any]] = []
     scores: dict[str, Scores] = {}
 
-    def test(name: str, task: Registration, score: Any) -> None:
-        scores[name] = run.cached(f"{name}/test", lambda: run.evaluate(task, scored, score))
+    def test(name: str, task: Registration, score: Any, tested: pairs.ScoredPairs = scored) -> None:
+        scores[name] = run.cached(f"{name}/test", lambda: run.evaluate(task, tested, score))
 
     for seed in range(settings.seed, settings.seed + settings.repeats):
         stream = pairs.TrainingPairs(prepared, data, settings, seed)
@@ -94,7 +99,12 @@ def _train_and_test(
                 task = Registration(settings, data, variant, stream.steps_per_epoch)
             record = run.fit(name, task, plan)
             if not scores:
-                test("unregistered", task, task.unregistered_step)
+                centred = pairs.ScoredPairs(
+                    dataclasses.replace(data, is_aligned=False), scored.part
+                )
+                test("unregistered", task, task.unregistered_step, centred)
+                if data.is_aligned:
+                    test("aligned", task, task.unregistered_step)
             test(name, task, task.test_step)
             trainings.append(
                 {

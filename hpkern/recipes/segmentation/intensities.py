@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from hpkern._hounsfield import is_hounsfield, sample_of
 from hpkern.data.volumes import Volume, normalize
-from hpkern.data.volumes.intensities import is_hounsfield, sample_of
 from hpkern.recipes.segmentation.segmenter import Channel
 
 _AIR = -1000
