@@ -14,7 +14,8 @@ from hpkern.data.tables import write_csv
 from hpkern.models.backbones import Normalize
 from hpkern.recipes.classification.settings import Augment
 from hpkern.recipes.classification.task import ClassificationTask
-from hpkern.recipes.runner import Plan, Run, derive_seed, open_run, seeded
+from hpkern.recipes.runner import Plan, Run, derive_seed, first_format, open_run, seeded
+from hpkern.recipes.runner.folder import FORMAT
 from hpkern.recipes.stain_study import report, scoring
 from hpkern.recipes.stain_study.network import PatchClassifier, timm_classifier
 from hpkern.recipes.stain_study.normalizing import Normalizers
@@ -28,7 +29,9 @@ _MAX_EXAMPLES, _EXAMPLE_SIZE = 10, 96
 
 
 class PatchTask(ClassificationTask):
-    def __init__(self, settings: Settings, classes: int, augment: Augment = "none") -> None:
+    def __init__(
+        self, settings: Settings, classes: int, augment: Augment = "none", run_format: int = FORMAT
+    ) -> None:
         if model := settings.model:
             network = timm_classifier(model, classes, settings.patch_size, settings.pretrained)
             normalize, rate = Normalize.of(model), 1e-3
@@ -37,13 +40,18 @@ class PatchTask(ClassificationTask):
             normalize, rate = Normalize([0.5] * 3, [0.5] * 3), 1e-2
         super().__init__(network, normalize, augment, settings.accelerate)
         self.chance_loss = math.log(classes)  # the batches are balanced
-        self.rate = settings.learning_rate or rate
+        self.rate, self.run_format = settings.learning_rate or rate, run_format
 
     def optimizer(self) -> torch.optim.Optimizer:
         return torch.optim.Adam(self.network.parameters(), self.rate, fused=True)
 
     def lr_factor(self, step: int) -> float:
-        return _FINAL_LR_FACTOR ** (step / max(self.steps - 1, 1))
+        progress = step / max(self.steps - 1, 1)
+        if self.run_format == 1:
+            return _FINAL_LR_FACTOR**progress
+        # Under strong jitter the loss stays at chance for hundreds of steps before it falls. A
+        # cosine keeps the rate high until then, where an exponential decay does not.
+        return _FINAL_LR_FACTOR + (1 - _FINAL_LR_FACTOR) * (1 + math.cos(math.pi * progress)) / 2
 
 
 def train(settings: Settings, out: Path) -> dict[str, Any]:
@@ -102,7 +110,7 @@ def _trial(
     """Within a repeat, all pairs start from the same weights and see the same patches."""
     name, seed = f"{pair}/repeat{repeat + 1}", derive_seed(settings.seed, repeat)
     with seeded(seed):
-        task = PatchTask(settings, len(sites.classes), pair.augmentation)
+        task = PatchTask(settings, len(sites.classes), pair.augmentation, first_format(run.folder))
     patches, test = (
         Patches(images, each, settings.patch_size) for each in (sites.train, sites.test)
     )
