@@ -44,6 +44,19 @@ EXPERIMENTS = {
             ("resnet50.a1_in1k", "pretrained"),
         ]
     },
+    "cam-audit-tuning": {
+        weights: f"cam-audit --data tuning.csv --backbone {weights} --size 150 --gallery 0"
+        for weights in ("resnet50.a1_in1k", "resnet50.tv_in1k")
+    },
+    "mvt-ofml-tuning": {
+        f"{weights}/{rate}": f"mvt-ofml --data tuning.csv --preset quick --backbone {weights} "
+        f"--ablation {models} --learning-rate {rate} --epochs 12 --max-steps 240"
+        for weights, models, rates in [
+            ("resnet18.tv_in1k", "A,B,full", ("1e-4", "3e-4", "1e-3")),
+            ("resnet18.a1_in1k", "full", ("1e-3",)),
+        ]
+        for rate in rates
+    },
 }
 
 
