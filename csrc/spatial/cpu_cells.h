@@ -127,6 +127,10 @@ struct InnerCells {
 
   HPKERN_INLINE void read(const R* channel, const Extent& source, V (&corners)[8]) const {
     const uint32_t* offsets = opaque(first);
+    // The next plane's rows come from memory, in an order too irregular for the processor to guess.
+    const uintptr_t ahead =
+        uintptr_t{offsets[0]} + source.stride[0] + uintptr_t{4} * source.stride[1];
+    __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(channel) + ahead * sizeof(R)));
     simd::unrolled<4>([&]<int Pair>() HPKERN_INLINE_LAMBDA {
       const R* base = opaque(channel + Pair / 2 * source.stride[0] + Pair % 2 * source.stride[1]);
       if constexpr (std::is_same_v<R, float> && N >= 4) {
@@ -141,6 +145,12 @@ struct InnerCells {
     });
   }
 
+  HPKERN_INLINE Ints<N> offset(int corner, const Extent& source) const {
+    const int32_t step = (corner >> 2) * source.stride[0] + (corner >> 1 & 1) * source.stride[1];
+    return simd::read<Ints<N>>(first) + step + (corner & 1);
+  }
+
+  HPKERN_INLINE V or_zero(V value, int) const { return value; }
   HPKERN_INLINE V or_outside(V value, R) const { return value; }
 
  private:
@@ -182,20 +192,22 @@ struct OuterCells {
     }
   }
 
-  HPKERN_INLINE Ints<N> offset(int corner) const {
+  HPKERN_INLINE Ints<N> offset(int corner, const Extent&) const {
     return offsets[0][corner >> 2] + offsets[1][corner >> 1 & 1] + offsets[2][corner & 1];
   }
 
-  HPKERN_INLINE Mask is_counted(int corner) const {
-    return counts[0][corner >> 2] & counts[1][corner >> 1 & 1] & counts[2][corner & 1];
+  // Zero where the padding makes that corner zero.
+  HPKERN_INLINE V or_zero(V value, int corner) const {
+    return counts[0][corner >> 2] & counts[1][corner >> 1 & 1] & counts[2][corner & 1] ? value
+                                                                                       : V{};
   }
 
-  HPKERN_INLINE void read(const R* channel, const Extent&, V (&corners)[8]) const {
+  HPKERN_INLINE void read(const R* channel, const Extent& source, V (&corners)[8]) const {
     simd::unrolled<8>([&]<int Corner>() HPKERN_INLINE_LAMBDA {
       uint32_t at[N];
-      simd::store(at, simd::bit_cast<uint32_t>(offset(Corner)));
+      simd::store(at, simd::bit_cast<uint32_t>(offset(Corner, source)));
       const V values = gather<V>(opaque(channel), opaque(at));
-      corners[Corner] = is_counted(Corner) ? values : V{};
+      corners[Corner] = or_zero(values, Corner);
     });
   }
 

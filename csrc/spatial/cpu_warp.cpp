@@ -78,62 +78,76 @@ Planes planes_read(const Row<R>& row, int64_t width, const Extent& source) {
   return {base + int64_t(std::max<R>(least - 1, 0)), base + int64_t(std::min<R>(most + 2, last))};
 }
 
-// How much of each position's gradient goes to a corner.
-template <class V>
-HPKERN_INLINE V corner_weight(const V (&fraction)[3], int corner) {
-  const auto side = [&](int axis) HPKERN_INLINE_LAMBDA {
-    return corner >> (2 - axis) & 1 ? fraction[axis] : 1 - fraction[axis];
-  };
-  return side(0) * side(1) * side(2);
-}
-
-// Adds a row's gradient to those voxels of its sample whose offsets lie in [begin, end).
+// Adds rows of the gradient to the volume's. It takes one corner of all the cells at a time, since
+// neighbouring cells share voxels, and a load that closely follows a store to its place is slow.
 template <class R>
-void scatter_row(const Row<R>& row, const Tensor& grad, const Tensor& total, const Extent& source,
-                 Padding padding, int32_t begin, int32_t end) {
-  const int64_t channels = grad.size[1];
-  const int32_t plane = source.stride[0], line = source.stride[1];
-  const R* from = grad.as<R>() + row.sample * channels * row.voxels + row.start;
-  R* to = total.as<R>() + row.sample * channels * source.voxels;
-  simd::for_each_vector<simd::kLanes<R>>(0, grad.size[4], [&]<int N>(int64_t w) {
-    using V = Vec<R, N>;
-    V position[3];
-    row.template positions<N>(w, position);
-    // Calls add(channel, corner, terms), with the terms in memory, where single lanes are cheap.
-    const auto spread = [&](const V(&fraction)[3], auto add) HPKERN_INLINE_LAMBDA {
-      for (int64_t c = 0; c < channels; ++c) {
-        const V upstream = simd::load<N>(from + c * row.voxels + w);
-        R terms[8][N];
-        for (int corner = 0; corner < 8; ++corner) {
-          simd::store(terms[corner], upstream * corner_weight(fraction, corner));
-        }
-        const auto* stored = opaque(terms);
-        simd::unrolled<8>([&]<int Corner>() HPKERN_INLINE_LAMBDA {
-          add(to + c * source.voxels, Corner, stored[Corner]);
-        });
-      }
-    };
-    if (all(within(position, source, R(0)))) {
-      const InnerCells<R, N> cells(position, source);
-      const auto first = simd::read<Ints<N>>(cells.first);
-      if (all((first >= begin) & (first < end - plane))) {
-        return spread(cells.fraction, [&](R* channel, int corner, const R* terms) {
-          R* base = opaque(channel + (corner >> 2) * plane + (corner >> 1 & 1) * line + corner % 2);
-          for (int lane = 0; lane < N; ++lane) base[cells.first[lane]] += terms[lane];
-        });
+class RowScatterer {
+ public:
+  RowScatterer(const Tensor& grad, const Tensor& total, Padding padding)
+      : grad_(grad),
+        total_(total),
+        source_(total),
+        padding_(padding),
+        width_(grad.size[4]),
+        offsets_(8 * width_),
+        weights_(8 * width_),
+        terms_(width_) {}
+
+  // Only to those voxels of the row's sample whose offsets lie in [begin, end).
+  void add(const Row<R>& row, int32_t begin, int32_t end) {
+    find_corners(row, begin, end);
+    const int64_t channels = grad_.size[1], width = width_;
+    R* terms = terms_.data();
+    for (int64_t c = row.sample * channels; c < (row.sample + 1) * channels; ++c) {
+      const R* upstream = grad_.as<R>() + c * row.voxels + row.start;
+      R* channel = total_.as<R>() + c * source_.voxels;
+      for (int corner = 0; corner < 8; ++corner) {
+        const R* weights = weights_.data() + corner * width;
+        const int32_t* offsets = offsets_.data() + corner * width;
+        simd::for_each_vector<simd::kLanes<R>>(
+            0, width, [&]<int N>(int64_t w) HPKERN_INLINE_LAMBDA {
+              const auto weight = simd::load<N>(weights + w);
+              simd::store(terms + w, weight == 0 ? weight : weight * simd::load<N>(upstream + w));
+            });
+#pragma GCC unroll 4
+        for (int64_t w = 0; w < width; ++w) channel[offsets[w]] += terms[w];
       }
     }
-    const OuterCells<R, N> cells(position, source, padding);
-    spread(cells.fraction, [&](R* channel, int corner, const R* terms) HPKERN_INLINE_LAMBDA {
-      const Ints<N> offsets = cells.offset(corner);
-      const auto counted = cells.is_counted(corner) & cells.inside;
-      const auto chosen = (offsets >= begin) & (offsets < end) & simd::convert<int32_t>(counted);
-      for (int lane = 0; lane < N; ++lane) {
-        if (chosen[lane]) channel[offsets[lane]] += terms[lane];
-      }
-    });
-  });
-}
+  }
+
+ private:
+  // A corner that is not ours gets the weight 0 and the offset of one that is.
+  void find_corners(const Row<R>& row, int32_t begin, int32_t end) {
+    const int64_t width = width_;
+    const Extent source = source_;
+    int32_t* offsets = offsets_.data();
+    R* weights = weights_.data();
+    for_each_cells(
+        row, width, source, padding_,
+        [&]<class Cells>(const Cells& cells, int64_t w) HPKERN_INLINE_LAMBDA {
+          using V = typename Cells::V;
+          simd::unrolled<8>([&]<int Corner>() HPKERN_INLINE_LAMBDA {
+            const auto side = [&](int axis) HPKERN_INLINE_LAMBDA {
+              return Corner >> (2 - axis) & 1 ? cells.fraction[axis] : 1 - cells.fraction[axis];
+            };
+            const auto offset = cells.offset(Corner, source);
+            const auto is_ours = (offset >= begin) & (offset < end);
+            const V weight =
+                cells.or_outside(cells.or_zero(side(0) * side(1) * side(2), Corner), 0);
+            simd::store(offsets + Corner * width + w, is_ours ? offset : begin);
+            simd::store(weights + Corner * width + w,
+                        simd::convert<simd::Lane<decltype(V{} < V{})>>(is_ours) ? weight : V{});
+          });
+        });
+  }
+
+  const Tensor &grad_, &total_;
+  const Extent source_;
+  const Padding padding_;
+  const int64_t width_;
+  std::vector<int32_t> offsets_;
+  std::vector<R> weights_, terms_;
+};
 
 }  // namespace
 
@@ -236,6 +250,7 @@ void scatter(const Launch& launch, const Tensor& grad, const Tensor& field, cons
       reach[row] = planes_read(Row<R>(field, affine, target, row), width, source);
     });
     parallel_ranges(launch, total.size[0] * depth, work, [&](int64_t begin, int64_t end) {
+      RowScatterer<R> scatterer(grad, total, Padding(padding));
       for (int64_t index = 0; index < rows; ++index) {
         if (reach[index].last < begin || reach[index].first >= end) continue;
         const Row<R> row(field, affine, target, index);
@@ -243,7 +258,7 @@ void scatter(const Launch& launch, const Tensor& grad, const Tensor& field, cons
           return int32_t(std::clamp<int64_t>(plane - row.sample * depth, 0, depth)) *
                  source.stride[0];
         };
-        scatter_row(row, grad, total, source, Padding(padding), offset(begin), offset(end));
+        scatterer.add(row, offset(begin), offset(end));
       }
     });
   });

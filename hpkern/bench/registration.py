@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hpkern.bench.harness import Comparison, Contender, require_close
+from hpkern.bench.spatial import plain_warp
 from hpkern.models.registration_losses import diffusion
 from hpkern.models.voxelmorph import SLOPE, VoxelMorph
 from hpkern.ops.spatial.functional import warp
@@ -38,14 +39,6 @@ def plain_forward(network: VoxelMorph, moving: Tensor, fixed: Tensor) -> Tensor:
     for layer in network.refiner:
         x = block(layer, x)
     return network.head(x)
-
-
-def plain_warp(volume: Tensor, field: Tensor) -> Tensor:
-    """`warp` through `grid_sample`, as VoxelMorph has it."""
-    sizes = field.shape[2:]
-    voxels = torch.meshgrid([torch.arange(n, device=field.device) for n in sizes], indexing="ij")
-    grid = [2 * (voxels[axis] + field[:, axis]) / (sizes[axis] - 1) - 1 for axis in (2, 1, 0)]
-    return F.grid_sample(volume, torch.stack(grid, -1), align_corners=True)
 
 
 def training_step(shape: tuple[int, int, int], dtype: torch.dtype, device: str) -> Comparison:

@@ -17,6 +17,7 @@ Size = tuple[int, ...]
 Function = Callable[..., Tensor]
 
 _TOLERANCE = 1e-4
+_AS_USUAL = "grid_sample, as VoxelMorph calls it"
 
 
 def warp_comparisons(size: Size, device: str) -> Iterator[Comparison]:
@@ -39,7 +40,7 @@ def warp_comparisons(size: Size, device: str) -> Iterator[Comparison]:
         device,
         lambda: [torch.rand(1, 1, *size, device=device), _smooth_field(size, device)],
         HF.warp,
-        {"grid_sample": grid_sample},
+        {"grid_sample": grid_sample, _AS_USUAL: plain_warp},
         exact=reference.warp,
         volumes_moved=(5, 14),
     )
@@ -49,10 +50,21 @@ def warp_comparisons(size: Size, device: str) -> Iterator[Comparison]:
         device,
         lambda: [_smooth_field(size, device)],
         lambda field: HF.compose_fields(field, field),
-        {"grid_sample": lambda field: field + grid_sample(field, field, "border")},
+        {
+            "grid_sample": lambda field: field + grid_sample(field, field, "border"),
+            _AS_USUAL: lambda field: field + plain_warp(field, field),
+        },
         exact=lambda field: reference.compose_fields(field, field),
         volumes_moved=(6, 15),
     )
+
+
+def plain_warp(volume: Tensor, field: Tensor) -> Tensor:
+    """`warp` through `grid_sample`, with its grid made anew."""
+    sizes = field.shape[2:]
+    voxels = torch.meshgrid([torch.arange(n, device=field.device) for n in sizes], indexing="ij")
+    grid = [2 * (voxels[axis] + field[:, axis]) / (sizes[axis] - 1) - 1 for axis in (2, 1, 0)]
+    return F.grid_sample(volume, torch.stack(grid, -1), align_corners=True)
 
 
 def ncc_comparisons(
