@@ -69,4 +69,6 @@ void hpkern::bind_color(pybind11::module_ module) {
   module.def("gamut_weights", &color::gamut_weights, WithoutGil());
   module.def("gamut_counts", &color::gamut_counts, WithoutGil());
   module.def("gamut_blend", &color::gamut_blend, WithoutGil());
+  module.def("look_up", &color::look_up, WithoutGil());
+  module.def("replace_colours", &color::replace_colours, WithoutGil());
 }

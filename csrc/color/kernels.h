@@ -52,4 +52,12 @@ void log_affine_backward(const Launch& launch, const Tensor& images,
                                const Tensor& colours,  // floats like images, with any strides
                                const Tensor& gamuts);  // (N, 5, 4)
 
+// In cpu_bytes.cpp. The images are uint8, with any strides.
+[[gnu::weak]] void look_up(const Launch& launch, const Tensor& images, const Tensor& out,
+                           const Tensor& table);  // (256, 256, 256) int32, contiguous
+[[gnu::weak]] void replace_colours(const Launch& launch,
+                                   const Tensor& images,    // (N, 4, H, W)
+                                   const Tensor& out,       // (N, 4, H, W)
+                                   const Tensor& colours);  // (N, 3, H, W)
+
 }  // namespace hpkern::color

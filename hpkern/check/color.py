@@ -9,6 +9,7 @@ from torch import Tensor
 
 from hpkern.check.case import Case
 from hpkern.ops.color import functional as color
+from hpkern.ops.color.checks import TABLE_SHAPE
 from hpkern.ops.color.functional import hed_jitter, hsv_jitter
 from hpkern.ops.color.primitives import CPU_KERNELS, KERNELS
 
@@ -115,6 +116,22 @@ def _lab_parameters(_: Tensor) -> list[Tensor]:
     return [torch.empty(2, 3).uniform_(0.7, 1.3), 5 * torch.randn(2, 3), _gamuts(2)]
 
 
+def _bytes_case(
+    name: str, function: Callable[..., Tensor], make_inputs: Callable[[], Sequence[Tensor]]
+) -> Case:
+    return Case(f"color/{name}", make_inputs, function, 0, kernels=CPU_KERNELS)
+
+
+def _images_and_table() -> list[Tensor]:
+    words = torch.arange(1 << 24, dtype=torch.int32).mul_(113)
+    return [random_images((37, 31), torch.uint8, True), words.view(TABLE_SHAPE)]
+
+
+def _rgba_and_colours() -> list[Tensor]:
+    rgba = torch.randint(256, (2, 37, 31, 4), dtype=torch.uint8).movedim(-1, 1)
+    return [rgba, random_images((37, 31), torch.uint8, True)]
+
+
 def _name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
@@ -164,4 +181,6 @@ CASES = [
     *_cpu_cases("gamut weights", color.gamut_weights, lambda _: [_gamuts(2)], 2e-6),
     *_cpu_cases("gamut counts", color.gamut_counts, lambda _: [_gamuts(3)], 0, 0),
     *_cpu_cases("gamut blend", color.gamut_blend, lambda x: [torch.randn(x.shape), _gamuts(2)]),
+    _bytes_case("look up", color.look_up, _images_and_table),
+    _bytes_case("replace colours", color.replace_colours, _rgba_and_colours),
 ]

@@ -8,3 +8,5 @@ from .network import Network as Network
 from .normalizer import Grayscale as Grayscale
 from .normalizer import Normalizer as Normalizer
 from .reinhard import Reinhard as Reinhard
+from .vahadane import Vahadane as Vahadane
+from .vahadane import estimate_stains as estimate_stains

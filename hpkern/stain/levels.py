@@ -74,3 +74,16 @@ def moments(values: Tensor, weights: Tensor) -> tuple[np.ndarray, np.ndarray, np
     averages = totals / np.maximum(totals[:, :1], 1e-6)
     mean, products = averages[:, 1:4], averages[:, [[4, 7, 8], [7, 5, 9], [8, 9, 6]]]
     return totals[:, 0], mean, products - mean[:, :, None] * mean[:, None]
+
+
+def order_statistics(values: Tensor, ranks: np.ndarray) -> np.ndarray:
+    """The values that have the (N, C, K) ranks among (N, C, pixels), which are reordered."""
+    if not values.is_cpu:
+        places = torch.from_numpy(ranks).to(values.device)
+        return values.sort(2).values.gather(2, places).cpu().numpy().astype(np.float64)
+    rows, found = values.numpy(), np.empty(ranks.shape)
+    for index, rank in np.ndenumerate(ranks):
+        row = rows[index[:2]]
+        row.partition(rank)  # Unlike torch, NumPy selects with SIMD, but only a single rank.
+        found[index] = row[rank]
+    return found

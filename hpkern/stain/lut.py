@@ -6,6 +6,7 @@ from torch import Tensor
 from hpkern.ops.color.functional import HED_STAINS, gamut_blend
 from hpkern.stain.blocks import block_size_for_steps, map_blocks
 from hpkern.stain.levels import affine, exp_, moments
+from hpkern.stain.staining import Staining
 from hpkern.stain.table import TableNormalizer
 from hpkern.stain.tissue import Sample, optical_density
 
@@ -43,7 +44,7 @@ class LUT(TableNormalizer):
     statistics_shape = (2, 14)
     measured_pixels = 256 * 256
 
-    def measure(self, sample: Sample) -> np.ndarray:
+    def measure(self, sample: Sample, staining: Staining) -> np.ndarray:
         tissue, density = sample.tissue, optical_density(sample.images)
         odds = _split(affine(density, _HAEMATOXYLIN), tissue)
         statistics = _classes(density, tissue, odds)
@@ -53,13 +54,13 @@ class LUT(TableNormalizer):
             return _classes(density, tissue, odds)
         return statistics
 
-    def check_template(self, statistics: np.ndarray) -> None:
+    def check_template(self, statistics: np.ndarray, staining: Staining) -> None:
         if statistics[0, 0] == 0:
             raise ValueError(
                 "the template shows only one stain; choose tissue with both nuclei and eosin"
             )
 
-    def compute(self, images: Tensor, source: np.ndarray, template: np.ndarray) -> Tensor:
+    def match(self, images: Tensor, source: np.ndarray, template: np.ndarray) -> Tensor:
         odds, matrix, bias = (
             np.broadcast_to(each, (len(images), *each.shape[1:]))
             for each in (source[:, 0, :2], *_alignment(source, template, self.max_gain))

@@ -2,16 +2,19 @@
 
 import math
 import numbers
+from collections.abc import Sequence
 from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from hpkern.stain import tissue
-from hpkern.stain.blocks import batch_slices, block_size_for_steps, subsample
+from hpkern.stain import artefacts, tissue
+from hpkern.stain.blocks import batch_slices, block_size_for_steps, blocks, subsample
 from hpkern.stain.normalizer import Normalizer
 from hpkern.stain.samples import batches_in
+from hpkern.stain.staining import H_AND_E, Staining, staining_named
+from hpkern.stain.survey import Pool, Survey
 from hpkern.stain.tissue import Sample
 
 
@@ -24,9 +27,11 @@ class MatchingNormalizer(Normalizer):
 
     statistics_shape: ClassVar[tuple[int, ...]]
     measured_pixels: ClassVar[int]  # Of a larger image, an even grid is measured.
+    stainings: ClassVar[Sequence[Staining]] = (H_AND_E,)  # Those that a template may have.
 
     # Whether the slide's map takes pale greys for glass. One that was fitted by 0.3.0 does not.
     source_spares_dim_glass = False
+    source_glass: np.ndarray | None = None  # The levels of the slide's glass, if it is tinted.
 
     def __init__(self, max_gain: float = 5.0) -> None:
         super().__init__()
@@ -34,15 +39,18 @@ class MatchingNormalizer(Normalizer):
         self.template: np.ndarray | None = None
         self.source: np.ndarray | None = None
 
-    def measure(self, sample: Sample) -> np.ndarray:
+    def measure(self, sample: Sample, staining: Staining) -> np.ndarray:
         """(N, *statistics_shape), finite even if the sample has no tissue."""
         raise NotImplementedError
 
     def match(self, images: Tensor, source: np.ndarray, template: np.ndarray) -> Tensor:
-        """Recolour the images. `source` has the statistics of each, or one set for them all."""
+        """Recolour the images. `source` has the statistics of each, or one set for them all.
+
+        After `fit_source`, a pixel's result must depend on its colour and the statistics alone.
+        """
         raise NotImplementedError
 
-    def check_template(self, statistics: np.ndarray) -> None:
+    def check_template(self, statistics: np.ndarray, staining: Staining) -> None:
         """Raise if images cannot be matched to it."""
 
     @property
@@ -50,31 +58,69 @@ class MatchingNormalizer(Normalizer):
         return self.template is not None
 
     def fit(self, template: Any) -> Self:
-        statistics = self._measure_together(template, "template")
-        self.check_template(statistics)
-        self.template = statistics
+        statistics, staining, _ = self._measure_together(template, "template", self.stainings)
+        self.check_template(statistics, staining)
+        return self.set_template(statistics, staining)
+
+    def set_template(self, statistics: np.ndarray, staining: Staining) -> Self:
+        if self.source is not None and staining is not self.staining:
+            raise ValueError(
+                f"the template is {staining.name}, but the source is {self.staining.name}; "
+                "call fit_source(None) first"
+            )
+        self.template, self.staining = statistics, staining
         return self
 
     def fit_source(self, tiles: Any) -> Self:
-        self.source = None if tiles is None else self._measure_together(tiles, "source")
+        if tiles is None:
+            self.source = self.source_glass = None
+        else:
+            stainings = [self.staining] if self.is_fitted else self.stainings
+            measured = self._measure_together(tiles, "source", stainings)
+            self.source, self.staining, self.source_glass = measured
         self.source_spares_dim_glass = True
         return self
 
-    def _measure_together(self, samples: Any, role: str) -> np.ndarray:
-        images = tissue.usable_images(batches_in(samples), self.staining, role)
-        return self.measure(tissue.pool(images, self.staining, self.measured_pixels))[0]
+    def _measure_together(
+        self, samples: Any, role: str, stainings: Sequence[Staining]
+    ) -> tuple[np.ndarray, Staining, np.ndarray | None]:
+        """The statistics, the staining, and the colour of the glass if that is tinted."""
+        survey = Survey(stainings, role)
+        pools = {each: Pool(each, self.measured_pixels) for each in stainings}
+        for staining, image in survey.usable_images(batches_in(samples)):
+            pools[staining].add(image)
+        staining = survey.staining()
+        statistics = self.measure(pools[staining].sample(), staining)[0]
+        return statistics, staining, survey.tinted_glass(staining)
+
+    def hide_artefacts(self, images: Tensor) -> artefacts.Hidden:
+        if self.source is None:
+            return super().hide_artefacts(images)
+        return artefacts.Hidden(images, {})  # What one tile shows and the next hides is a seam.
 
     def find_blank(self, images: Tensor) -> np.ndarray:
-        return tissue.judge(images, self.staining, of_one_slide=self.source is not None).unusable
+        if self.source is None:
+            return tissue.judge(images, self.staining).unusable
+        return tissue.is_blank_in_slide(images, self.staining)
 
     def normalize(self, images: Tensor) -> Tensor:
         assert self.template is not None
         if self.source is not None:
-            return self.match(images, self.source[None], self.template)
+            return self.normalize_part(images)
         grid = subsample(images, self.measured_pixels)
         parts = batch_slices(len(grid), grid.shape[2] * grid.shape[3], block_size_for_steps(grid))
-        source = [self.measure(tissue.sample(grid[part], self.staining)) for part in parts]
-        return self.match(images, np.concatenate(source), self.template)
+        samples = (tissue.sample(grid[part], self.staining) for part in parts)
+        source = np.concatenate([self.measure(each, self.staining) for each in samples])
+        return self.match(images, source, self.template)
+
+    def normalize_part(self, images: Tensor) -> Tensor:
+        assert self.source is not None and self.template is not None
+        result = self.match(images, self.source[None], self.template)
+        if self.source_glass is not None:
+            for block in blocks(images, block_size_for_steps(images)):
+                weights = artefacts.glass_weights(images[block], self.source_glass)
+                result[block] = artefacts.blend(result[block], images[block], weights)
+        return result
 
     def has_dim_glass(self, images: Tensor) -> np.ndarray:
         """(N,) bool, for `Staining.recoloured`. All tiles of a slide get the same answer."""
@@ -83,31 +129,37 @@ class MatchingNormalizer(Normalizer):
         return np.full(len(images), self.source_spares_dim_glass)
 
     def get_extra_state(self) -> dict[str, Any]:
-        fitted = {"template": self.template, "source": self.source}
+        fitted = {"template": self.template, "source": self.source, "glass": self.source_glass}
         tensors = {name: torch.tensor(each) for name, each in fitted.items() if each is not None}
-        options = {"max_gain": self.max_gain, "spares_dim_glass": self.source_spares_dim_glass}
+        options = {
+            "max_gain": self.max_gain,
+            "staining": self.staining.name,
+            "spares_dim_glass": self.source_spares_dim_glass,
+        }
         return super().get_extra_state() | options | tensors
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
         super().set_extra_state(state)
-        self.max_gain, self.template, self.source = (
+        self.max_gain, self.staining, self.template, self.source, self.source_glass = (
             _checked_gain(state.get("max_gain")),
-            self._checked_statistics(state.get("template")),
-            self._checked_statistics(state.get("source")),
+            staining_named(state.get("staining", H_AND_E.name)),
+            _checked_statistics(state.get("template"), self.statistics_shape),
+            _checked_statistics(state.get("source"), self.statistics_shape),
+            _checked_statistics(state.get("glass"), (3,)),
         )
         self.source_spares_dim_glass = bool(state.get("spares_dim_glass"))
-
-    def _checked_statistics(self, saved: Any) -> np.ndarray | None:
-        if saved is None:
-            return None
-        shape = self.statistics_shape
-        if not (isinstance(saved, Tensor) and saved.shape == shape and saved.isfinite().all()):
-            raise ValueError(f"expected finite statistics of the shape {shape}, got {saved}")
-        return np.array(saved.tolist())
 
     def extra_repr(self) -> str:
         source = "each image" if self.source is None else "one slide"
         return f"max_gain={self.max_gain}, fitted={self.is_fitted}, source={source!r}"
+
+
+def _checked_statistics(saved: Any, shape: tuple[int, ...]) -> np.ndarray | None:
+    if saved is None:
+        return None
+    if not (isinstance(saved, Tensor) and saved.shape == shape and saved.isfinite().all()):
+        raise ValueError(f"expected finite statistics of the shape {shape}, got {saved}")
+    return np.array(saved.tolist())
 
 
 def _checked_gain(gain: Any) -> float:

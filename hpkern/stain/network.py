@@ -33,6 +33,8 @@ class Network(Normalizer):
         steps: How many batches `fit` trains on. Its draws come from torch's generator.
     """
 
+    reach = REACH
+
     def __init__(self, width: int = 8, steps: int = 1000) -> None:
         super().__init__()
         self.width, self.steps = _checked(width, steps)
@@ -64,6 +66,13 @@ class Network(Normalizer):
         return tissue.judge(images, self.staining).unusable
 
     def normalize(self, images: Tensor) -> Tensor:
+        return self._repaint(images, tissue.has_dim_glass(images))
+
+    def normalize_part(self, images: Tensor) -> Tensor:
+        """The part's corner must lie at a multiple of the network's stride."""
+        return self._repaint(images, np.full(len(images), True))
+
+    def _repaint(self, images: Tensor, has_dim_glass: np.ndarray) -> Tensor:
         assert self.unet is not None
         if images.device not in self._frozen:
             self._frozen[images.device] = self.unet.frozen(images.device)
@@ -72,7 +81,6 @@ class Network(Normalizer):
         # A CPU gains little from a batch, whose size would change the convolutions' rounding.
         block_size = 1 if images.is_cpu else LARGE_BLOCK
         parts = batch_slices(count, min(height, _TILE) * min(width, _TILE), block_size)
-        has_dim_glass = tissue.has_dim_glass(images)
         with torch.autocast(images.device.type, enabled=False):
             for part, rows, columns in itertools.product(parts, _spans(height), _spans(width)):
                 seen, kept, target = zip(rows, columns, strict=True)

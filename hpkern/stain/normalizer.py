@@ -10,7 +10,7 @@ from torch import Tensor
 import hpkern.stain
 from hpkern._runtime.memory import with_huge_pages
 from hpkern.ops.color.functional import check_images, check_range
-from hpkern.stain import tissue
+from hpkern.stain import artefacts, tissue
 from hpkern.stain.blocks import block_size_for_steps, blocks
 from hpkern.stain.levels import affine, store_levels, to_levels
 from hpkern.stain.staining import H_AND_E, Staining
@@ -25,7 +25,7 @@ class Normalizer(ImageTransform):
     Takes and returns what `HEDJitter` does, with the same dtype, layout and device, and without
     gradients. No image's result depends on the others in its batch. Only stained tissue is measured
     or recoloured: glass, ink, blood, and black or transparent areas are not. An image without
-    tissue, or whose stains are not H&E, comes back unchanged.
+    tissue, or whose stains are not of the template's kind, comes back unchanged.
 
     A subclass defines `normalize`; and, if it learns anything, `fit` and `is_fitted`. What is no
     parameter or buffer goes into the state_dict through `get_extra_state` and `set_extra_state`.
@@ -33,6 +33,8 @@ class Normalizer(ImageTransform):
 
     format_version: ClassVar[int] = 1
     staining: Staining = H_AND_E
+    reach: ClassVar[int] = 0
+    """How many pixels away a pixel's result can depend on another, in `normalize_part`."""
 
     @property
     def is_fitted(self) -> bool:
@@ -52,6 +54,14 @@ class Normalizer(ImageTransform):
     def normalize(self, images: Tensor) -> Tensor:
         """A new tensor like the checked (N, 3, H, W) `images`, of which some may be blank."""
         raise NotImplementedError
+
+    def normalize_part(self, images: Tensor) -> Tensor:
+        """`normalize` for parts of the slide of `fit_source`, with no decision made for a part."""
+        return self.normalize(images)
+
+    def hide_artefacts(self, images: Tensor) -> artefacts.Hidden:
+        """The images as `find_blank` and `normalize` get them."""
+        return artefacts.hide(images, self.staining)
 
     def find_blank(self, images: Tensor) -> np.ndarray:
         """(N,) bool: which of the images to leave unchanged."""
@@ -80,10 +90,11 @@ class Normalizer(ImageTransform):
     def _on_batch(self, images: Tensor) -> tuple[Tensor, np.ndarray]:
         images = images.detach()
         check_range(images, synchronize=True)
-        blank = self.find_blank(images)
+        hidden = self.hide_artefacts(images)
+        blank = self.find_blank(hidden.images)
         if blank.all():
             return images.clone(), blank
-        result = self.normalize(images)
+        result = hidden.restore(self.normalize(hidden.images), images)
         for index in np.flatnonzero(blank):
             result[index] = images[index]
         return result, blank
@@ -118,8 +129,11 @@ class Normalizer(ImageTransform):
 class Grayscale(Normalizer):
     """Rec. 601 luma in all three channels. It needs no fit."""
 
-    def find_blank(self, images: Tensor) -> np.ndarray:
+    def hide_artefacts(self, images: Tensor) -> artefacts.Hidden:
         # Dim glass and ink take no harm from turning grey, and their tints would tell the scanner.
+        return artefacts.Hidden(images, {})
+
+    def find_blank(self, images: Tensor) -> np.ndarray:
         return tissue.is_all_glass(images)
 
     def normalize(self, images: Tensor) -> Tensor:

@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hpkern.stain.levels import copy_colours
+from hpkern.ops.color.functional import replace_colours
+from hpkern.stain.tissue import measuring_backend
 
 Restore = Callable[[Tensor], Any]
 """Gives a result the type and the order of axes that the input had."""
@@ -55,32 +56,36 @@ def has_alpha(images: Tensor) -> bool:
     return images.ndim in (3, 4) and images.shape[-3] == 4
 
 
-def find_transparent(images: Tensor) -> Tensor | None:
+def _find_transparent(images: Tensor) -> Tensor | None:
     """A mask of the RGBA pixels that are mostly transparent, or None if there are none."""
     alpha, half = images[..., 3:, :, :], 0.5 if images.is_floating_point() else 128
-    if images.is_cpu and not torch.compiler.is_compiling():
-        alpha = alpha.contiguous()
-        if alpha.numel() == 0 or alpha.amin() >= half:
-            return None
-    return alpha < half
+    if not images.is_cpu or torch.compiler.is_compiling():
+        return alpha < half
+    if images.dtype == torch.uint8 and images.stride(-3) == 1:
+        # As a little-endian word, a pixel has its alpha in the top byte. NumPy's minimum of whole
+        # words uses SIMD, and one of every fourth byte would not.
+        words = images.movedim(-3, -1).numpy().view("<u4")
+        is_opaque = words.min(initial=128 << 24) >= 128 << 24
+    else:
+        is_opaque = alpha.numel() == 0 or alpha.contiguous().amin() >= half
+    return None if is_opaque else alpha < half
 
 
-def to_rgb(images: Tensor, transparent: Tensor | None) -> Tensor:
+def to_rgb(images: Tensor) -> Tensor:
     """The colours of RGBA images, with white in place of the transparent pixels."""
     colours, white = images[..., :3, :, :], 1 if images.is_floating_point() else 255
+    transparent = _find_transparent(images)
     return colours if transparent is None else colours.masked_fill(transparent, white)
 
 
-def with_colours(images: Tensor, transparent: Tensor | None, colours: Tensor) -> Tensor:
+def with_colours(images: Tensor, colours: Tensor) -> Tensor:
     """A copy of RGBA images, in which all but the transparent pixels have new colours."""
     images = images.detach()
     if colours.dtype != images.dtype:
         images = images.to(colours.dtype) / 255
-    if transparent is not None:
-        colours = torch.where(transparent, images[..., :3, :, :], colours)
-    result = images.clone()
-    copy_colours(result[..., :3, :, :], colours)
-    return result
+    if images.ndim == 3:
+        return with_colours(images[None], colours[None])[0]
+    return replace_colours(images, colours, measuring_backend())
 
 
 def open_picture(picture: Any, channels_last: bool) -> tuple[Tensor, Restore]:

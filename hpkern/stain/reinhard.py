@@ -7,6 +7,7 @@ from torch import Tensor
 from hpkern.ops.color.functional import lab_affine, rgb_to_lab
 from hpkern.stain.blocks import LARGE_BLOCK, map_blocks
 from hpkern.stain.levels import affine, for_each_pixel, moments, sums, to_levels
+from hpkern.stain.staining import Staining
 from hpkern.stain.table import TableNormalizer
 from hpkern.stain.tissue import Sample
 
@@ -33,7 +34,7 @@ class Reinhard(TableNormalizer):
     statistics_shape = (4, 3)
     measured_pixels = 96 * 96
 
-    def measure(self, sample: Sample) -> np.ndarray:
+    def measure(self, sample: Sample, staining: Staining) -> np.ndarray:
         levels, tissue = to_levels(sample.images), sample.tissue
         lab = rgb_to_lab(sample.images).flatten(2).float()
         lab -= for_each_pixel(_TYPICAL_LAB, lab)
@@ -45,16 +46,11 @@ class Reinhard(TableNormalizer):
         whole, eosin = _statistics(lab, tissue), _statistics(few_lab, is_redder)
         return np.concatenate([whole, np.where(lacks_nuclei[:, None, None], whole, eosin)], 1)
 
-    def check_template(self, statistics: np.ndarray) -> None:
+    def check_template(self, statistics: np.ndarray, staining: Staining) -> None:
         if statistics[1, 0] < 0.1:
             raise ValueError("the template is one flat colour, with no tissue structure to match")
 
     def match(self, images: Tensor, source: np.ndarray, template: np.ndarray) -> Tensor:
-        if images.is_cpu:  # The kernel is faster than looking colours up.
-            return self.compute(images, source, template)
-        return super().match(images, source, template)
-
-    def compute(self, images: Tensor, source: np.ndarray, template: np.ndarray) -> Tensor:
         source = np.broadcast_to(source, (len(images), *self.statistics_shape))
         all_eosin = (source[:, :2] == source[:, 2:]).all((1, 2), keepdims=True)
         target = np.where(all_eosin, template[2:], template[:2])

@@ -10,10 +10,11 @@ from torch.nn import functional as F
 from torch.optim.lr_scheduler import LambdaLR
 
 from hpkern.ops.color.functional import hsv_jitter
-from hpkern.stain import tissue
+from hpkern.stain import artefacts, tissue
 from hpkern.stain.groups import Basic
 from hpkern.stain.samples import batches_in
 from hpkern.stain.staining import H_AND_E, Staining
+from hpkern.stain.survey import Survey
 
 BATCH_SIZE = 16
 PATCH_SIZE = 64
@@ -29,12 +30,13 @@ class TemplatePatches:
 
     def __init__(self, template: Any, staining: Staining = H_AND_E) -> None:
         self.regions: list[Tensor] = []
-        regions = tissue.usable_images(_regions(template), staining, "template")
-        for seen, region in enumerate(regions):
+        survey = Survey([staining], "template")
+        for seen, (_, region) in enumerate(survey.usable_images(_regions(template, staining))):
             self.device = region.device
             if (slot := seen if seen < _MAX_REGIONS else _draw(seen + 1)) < _MAX_REGIONS:
                 levels = tissue.artefacts_as_glass(region, staining, tissue.has_dim_glass(region))
                 self.regions[slot : slot + 1] = [levels[0].round_().to("cpu", torch.uint8)]
+        survey.staining()  # This raises if too few regions were usable.
         if all(torch.equal(each.amin((1, 2)), each.amax((1, 2))) for each in self.regions):
             raise ValueError("the template is one flat colour, with no tissue structure to learn")
 
@@ -85,10 +87,10 @@ def train(unet: nn.Module, patches: TemplatePatches, steps: int) -> None:
             schedule.step()
 
 
-def _regions(template: Any) -> Iterator[Tensor]:
-    """(1, 3, h, w) views."""
+def _regions(template: Any, staining: Staining) -> Iterator[Tensor]:
+    """(1, 3, h, w) parts, without translucent ink."""
     for images in batches_in(template):
-        for image in images[:, None] if images.numel() else ():
+        for image in artefacts.hide(images, staining).images[:, None] if images.numel() else ():
             down, across = (math.ceil(length / _REGION_SIZE) for length in image.shape[2:])
             for band in image.tensor_split(down, 2):
                 yield from band.tensor_split(across, 3)

@@ -22,7 +22,7 @@ def batches_in(samples: Any) -> Iterator[Tensor]:
         leaves = torch_compat.pytree.tree_leaves(sample)
         images = pictures.open_image(leaves[find_image(sample, leaves)])[0].detach()
         if pictures.has_alpha(images):
-            images = pictures.to_rgb(images, pictures.find_transparent(images))
+            images = pictures.to_rgb(images)
         check_images(images)
         check_range(images, synchronize=True)
         yield images if images.ndim == 4 else images[None]

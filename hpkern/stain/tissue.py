@@ -1,6 +1,6 @@
 """Finding the stained tissue in images: whether there is any, of what kind, and a sample of it."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -17,10 +17,8 @@ from hpkern.stain.staining import DARKER_THAN_GLASS, DIM_GLASS, LIGHT, Staining
 MIN_PIXELS = 16
 _MIN_SHARE = 0.01
 
-# Shares of an image's stained pixels. Public H&E tiles that are not blood stay within both.
-_MAX_OTHER_STAINS = 0.4
-_MIN_SIGNATURE = 0.03
-_MIN_JUDGED_SHARE = 0.05  # A slide's tile with less tissue may simply be a few nuclei.
+_SIGNATURE_SHARE = 0.03  # Of an image's stained pixels, enough to say that it has the second stain.
+_FAINTEST_WEIGHT = 0.1  # In a gamut. A pixel with less is changed by a level or two.
 
 _DIM_WHITE = 215  # A scan whose brightest green is darker than this is brightened to it.
 
@@ -28,20 +26,22 @@ _ROW_STEP = 16  # Every so many rows are enough to tell that most tiles are ordi
 _GRID_PIXELS = 64 * 64
 _MIN_ARTEFACT_SHARE = 0.005  # Less dim glass or ink than this is not looked into.
 
-_GLASS_FILL = 243  # The level of a typical scanner's glass.
+GLASS_FILL = 243  # The level of a typical scanner's glass.
 _INK_WINDOW, _MAX_LOCAL_INK = 9, 0.2  # Tissue is measured if less of the square around it is ink.
 
 
 class Verdict(NamedTuple):
-    """(N,) bool arrays, of which at most one is true for an image.
+    """(N,) bool arrays.
 
     Attributes:
         blank: It has hardly any stained tissue.
-        foreign: Its tissue is stained in another way, or is mostly blood.
+        foreign: It is not blank, and its tissue is stained in another way or is mostly blood.
+        has_signature: It shows the staining's second stain.
     """
 
     blank: np.ndarray
     foreign: np.ndarray
+    has_signature: np.ndarray
 
     @property
     def unusable(self) -> np.ndarray:
@@ -58,33 +58,31 @@ class Sample(NamedTuple):
 class NoTissueError(ValueError):
     """A template or a slide has nothing that a normaliser could measure."""
 
+    def __init__(self, message: str, is_foreign: bool = False) -> None:
+        super().__init__(message)
+        self.is_foreign = is_foreign
 
-def judge(images: Tensor, staining: Staining, of_one_slide: bool = False) -> Verdict:
-    """Which images a normaliser must leave alone.
 
-    A tile that is left out of a slide shows as a seam. So with `of_one_slide`, a sliver of tissue
-    is enough, and only a tile with much tissue but without the staining's signature is foreign.
-    """
-    pixels = images.shape[2] * images.shape[3]
-    min_stained = _min_pixels(pixels, 0 if of_one_slide else _MIN_SHARE)
-    max_other = 1 if of_one_slide else _MAX_OTHER_STAINS
+def judge(images: Tensor, staining: Staining) -> Verdict:
+    """Which images cannot be measured on their own."""
+    min_stained = _min_pixels(images.shape[2] * images.shape[3], _MIN_SHARE)
 
     def problems(counts: np.ndarray) -> np.ndarray:
         tissue, other, signature = counts.T
         stained = tissue + other
-        lacks_signature = signature < _MIN_SIGNATURE * stained
-        return np.array([stained < min_stained, other > max_other * stained, lacks_signature])
+        mostly_other = other > staining.max_other * stained
+        lacks_signature = signature < staining.min_signature * stained
+        return np.array([stained < min_stained, mostly_other, lacks_signature])
 
     counts, (blank, mostly_other, lacks_signature) = _count_until_sure(
         images, staining.evidence, problems
     )
     stained = counts[:, 0] + counts[:, 1]
-    if of_one_slide:
-        lacks_signature &= stained > _MIN_JUDGED_SHARE * pixels
     for index in np.flatnonzero(lacks_signature & ~blank & ~mostly_other):
         signature = _signature_when_brightened(images[index, None], staining)
-        lacks_signature[index] = signature < _MIN_SIGNATURE * stained[index]
-    return Verdict(blank, ~blank & (mostly_other | lacks_signature))
+        lacks_signature[index] = signature < staining.min_signature * stained[index]
+    has_signature = counts[:, 2] >= _SIGNATURE_SHARE * stained
+    return Verdict(blank, ~blank & (mostly_other | lacks_signature), has_signature)
 
 
 def _signature_when_brightened(image: Tensor, staining: Staining) -> int:
@@ -97,9 +95,23 @@ def _signature_when_brightened(image: Tensor, staining: Staining) -> int:
 
 def is_all_glass(images: Tensor) -> np.ndarray:
     """(N,) bool: which images have hardly anything darker than glass, of whatever colour."""
-    needed = _min_pixels(images.shape[2] * images.shape[3], _MIN_SHARE)
-    _, [is_glass] = _count_until_sure(images, DARKER_THAN_GLASS[None], lambda x: needed > x.T)
-    return is_glass
+    return _has_too_few(images, DARKER_THAN_GLASS, _MIN_SHARE)
+
+
+def is_blank_in_slide(images: Tensor, staining: Staining) -> np.ndarray:
+    """(N,) bool: in which tiles a slide's map would change no more than a speck.
+
+    Any other tile that was left out would show as a seam, however pale or oddly stained it is.
+    """
+    gamut = staining.tissue.copy()
+    gamut[:, 3] += 1 - _FAINTEST_WEIGHT
+    return _has_too_few(images, gamut, 0)
+
+
+def _has_too_few(images: Tensor, gamut: np.ndarray, share: float) -> np.ndarray:
+    needed = _min_pixels(images.shape[2] * images.shape[3], share)
+    _, [too_few] = _count_until_sure(images, gamut[None], lambda counts: needed > counts.T)
+    return too_few
 
 
 def _count_until_sure(
@@ -134,7 +146,7 @@ def count(images: Tensor, gamuts: np.ndarray) -> np.ndarray:
     """(N, G): how many of each image's pixels lie inside each gamut."""
     planes = torch.from_numpy(gamuts)
     if images.numel() <= 3 * LARGE_BLOCK:
-        return color.gamut_counts(images, planes, _backend()).cpu().numpy()
+        return color.gamut_counts(images, planes, measuring_backend()).cpu().numpy()
     counts = np.zeros((len(images), len(gamuts)), np.int64)
     for block in blocks(images, LARGE_BLOCK):
         counts[block[0]] += count(images[block], gamuts)
@@ -143,7 +155,7 @@ def count(images: Tensor, gamuts: np.ndarray) -> np.ndarray:
 
 def optical_density(images: Tensor) -> Tensor:
     """(N, 3, P) float32 optical densities, −ln((level + 1) / 256)."""
-    return color.optical_density(images, _backend()).flatten(2).float()
+    return color.optical_density(images, measuring_backend()).flatten(2).float()
 
 
 def sample(images: Tensor, staining: Staining) -> Sample:
@@ -163,7 +175,9 @@ def sample(images: Tensor, staining: Staining) -> Sample:
 
 def _inside(images: Tensor, gamut: np.ndarray) -> Tensor:
     """An (N, 1, H, W) float32 mask."""
-    return color.gamut_weights(images, torch.from_numpy(gamut), _backend()).floor_().float()
+    return (
+        color.gamut_weights(images, torch.from_numpy(gamut), measuring_backend()).floor_().float()
+    )
 
 
 def _local_mean(plane: Tensor) -> Tensor:
@@ -176,53 +190,11 @@ def _local_mean(plane: Tensor) -> Tensor:
 def artefacts_as_glass(images: Tensor, staining: Staining, has_dim_glass: np.ndarray) -> Tensor:
     """(N, 3, H, W) levels in which ink, black and dim glass are bright glass, for a network."""
     gamuts = staining.recoloured(has_dim_glass, with_glass=True)
-    kept = color.gamut_weights(images, gamuts, _backend()).ceil_().float()
+    kept = color.gamut_weights(images, gamuts, measuring_backend()).ceil_().float()
     levels = to_levels(images).view(images.shape)
-    return torch.addcmul((1 - kept).mul_(_GLASS_FILL), levels, kept, out=levels)
+    return torch.addcmul((1 - kept).mul_(GLASS_FILL), levels, kept, out=levels)
 
 
-def usable_images(batches: Iterable[Tensor], staining: Staining, role: str) -> Iterator[Tensor]:
-    """Each (1, 3, H, W) image that can be measured. At the end, raise if there were too few.
-
-    Args:
-        role: What the images are to the user, such as "template".
-    """
-    usable = foreign = 0
-    for images in batches:
-        verdict = judge(images, staining)
-        foreign += int(verdict.foreign.sum())
-        for index in np.flatnonzero(~verdict.unusable):
-            usable += 1
-            yield images[index : index + 1]
-    # Among many tiles of another staining, a few may pass by chance.
-    if foreign > 4 * usable:
-        raise NoTissueError(
-            f"the {role} does not look like {staining.name}: its tissue is mostly brown or red, as "
-            f"DAB and blood are, or has only one of the stains; choose {staining.name} tissue"
-        )
-    if not usable:
-        raise NoTissueError(
-            f"the {role} has no tissue: it is empty, or nearly all of its pixels are glass, ink, "
-            "black or transparent; choose a well-stained region"
-        )
-
-
-def pool(images: Iterable[Tensor], staining: Staining, max_pixels: int) -> Sample:
-    """One sample on the CPU, drawn evenly from any number of images in bounded memory."""
-    kept: list[Tensor] = []
-    total, step = 0, 1
-    for image in images:
-        grid, tissue = sample(subsample(image, max_pixels), staining)
-        kept.append(torch.cat([to_levels(grid)[..., ::step], tissue[..., ::step]], 1).cpu())
-        total += kept[-1].shape[2]
-        if total > 4 * max_pixels:
-            # Keep every third. Steps of two would meet the same few columns of 256-pixel tiles.
-            kept, step = [torch.cat(kept, 2)[..., ::3].contiguous()], 3 * step
-            total = kept[0].shape[2]
-    levels, tissue = torch.cat(kept, 2).split([3, 1], 1)
-    return Sample(levels[:, :, None] / 255, tissue)
-
-
-def _backend() -> str:
+def measuring_backend() -> str:
     """Naming a GPU back end chooses the kernel that recolours. Measuring has no such kernels."""
     return "reference" if backends.requested() == "reference" else "auto"

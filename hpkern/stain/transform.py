@@ -69,13 +69,11 @@ class ImageTransform(nn.Module):
         """The transform sees transparent pixels as glass, and they keep their values."""
         if not pictures.has_alpha(images):
             return transform(images, masks)
-        transparent = pictures.find_transparent(images)
-        colours = pictures.to_rgb(images, transparent)
+        colours = pictures.to_rgb(images)
         if self.moves_pixels:  # Alpha and the hidden colours move as a mask does.
             colours, (*masks, images) = transform(colours, [*masks, images])
-            transparent = pictures.find_transparent(images)
         else:
             colours, masks = transform(colours, masks)
         if self.standardizes:
             return colours, masks
-        return pictures.with_colours(images, transparent, colours), masks
+        return pictures.with_colours(images, colours), masks

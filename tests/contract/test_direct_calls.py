@@ -12,6 +12,7 @@ OPERATORS = """
     hed_jitter hed_jitter_backward hsv_jitter log_affine cam_weighted_sum cam_maps cam_overlays
     norm_forward norm_apply norm_backward loss_class_sums loss_backward
     separate_stains combine_stains rgb_to_lab lab_affine gamut_weights gamut_counts gamut_blend
+    look_up replace_colours
     augment_reorient augment_warp augment_degrade
     warp warp_nearest warp_backward compose_fields compose_fields_backward gaussian_smooth
     ncc_sums ncc_sums_backward joint_histogram joint_histogram_backward

@@ -128,10 +128,10 @@ def test_a_long_job_gets_the_same_colours_from_the_table(monkeypatch):
     images = torch.randint(256, (2, 3, 50, 60), dtype=torch.uint8)
     computed = normalizer.fit_source(tissue((1, 64, 64)))(images)
 
-    monkeypatch.setattr(table, "_COLOURS", 10_000)
+    monkeypatch.setattr(table, "_BREAK_EVEN", 10_000)
     assert torch.equal(normalizer(images), computed)
     with monkeypatch.context() as patch:
-        patch.delattr(stain.LUT, "compute")
+        patch.delattr(stain.LUT, "match")
         interleaved = images.contiguous(memory_format=torch.channels_last)
         assert torch.equal(normalizer(interleaved), computed)
         assert torch.equal(normalizer.table()[images.long().unbind(1)].movedim(-1, 1), computed)

@@ -18,10 +18,11 @@ from hpkern.bench.normalizers import template, tissue
 from hpkern.data.images import read_image
 from hpkern.stain import blocks
 from hpkern.stain.staining import H_AND_E
-from hpkern.stain.tissue import pool
+from hpkern.stain.survey import Pool
 from tests.stain.images import distance, flat, glass, spread
 
-MATCHING = [stain.Macenko, stain.Reinhard, stain.LUT]
+SEPARATING = [stain.Macenko, stain.Vahadane]
+MATCHING = [*SEPARATING, stain.Reinhard, stain.LUT]
 KINDS = [stain.Grayscale, *MATCHING]
 every_kind = pytest.mark.parametrize("kind", KINDS)
 matching = pytest.mark.parametrize("kind", MATCHING)
@@ -255,8 +256,10 @@ def test_fit_takes_images_in_any_packaging(kind):
 
 
 def test_a_long_stream_is_pooled_evenly_in_bounded_memory():
-    tiles = (flat((255, green, 255), 16, 16, noise=0)[None] for green in range(200))
-    colours = pool(tiles, H_AND_E, 1000).images
+    pool = Pool(H_AND_E, 1000)
+    for green in range(200):
+        pool.add(flat((255, green, 255), 16, 16, noise=0)[None])
+    colours = pool.sample().images
     assert 1000 <= colours[:, 1].numel() <= 4000 and abs(255 * colours[:, 1].mean() - 99.5) < 5
 
 
@@ -351,7 +354,7 @@ def test_laboratories_come_closer(kind):
     images = torch.cat(
         [tissue((1, 96, 96), each, (h, e)) for each in stains for h, e in [(0.7, 1.4), (1.5, 0.8)]]
     )
-    remains = 0.8 if kind is stain.Macenko else 0.3  # which matches percentiles, not means
+    remains = 0.8 if kind in SEPARATING else 0.3  # which match percentiles, not means
     assert spread(kind().fit(template())(images)) < remains * spread(images)
 
 

@@ -16,7 +16,7 @@ from hpkern.stain.staining import H_AND_E
 from hpkern.stain.tissue import judge, sample
 from tests.stain.images import blood, distance, flat, glass, h_dab, mean_distance, read_images
 
-MATCHING = [stain.Macenko, stain.Reinhard, stain.LUT]
+MATCHING = [stain.Macenko, stain.Vahadane, stain.Reinhard, stain.LUT]
 TINY_NETWORK = functools.partial(stain.Network, width=1, steps=2)
 every_method = pytest.mark.parametrize(
     "kind", [*MATCHING, pytest.param(TINY_NETWORK, id="Network")]
@@ -143,21 +143,21 @@ def test_a_fit_takes_rgba_in_any_packaging(kind):
 @every_method
 def test_other_stains_come_back_unchanged_and_flagged(kind):
     tiles = torch.stack([tissue((1, 48, 48))[0], h_dab(1), h_dab(0.2), h_dab(0), blood()])
-    for normalizer in fitted(kind), fitted(kind).fit_source(tiles[0]):
-        result, unchanged = normalizer(tiles, return_blank=True)
-        assert unchanged[:4].tolist() == [False, True, True, True]
-        assert torch.equal(result[1:4], tiles[1:4]) and mean_distance(result[4], tiles[4]) < 3
+    result, unchanged = fitted(kind)(tiles, return_blank=True)
+    assert unchanged.tolist() == [False, True, True, True, True]
+    assert torch.equal(result[1:], tiles[1:])
     assert judge(tiles, H_AND_E).foreign.tolist() == [False, True, True, True, True]
 
 
 @every_method
 def test_other_stains_are_refused_as_a_template_or_a_slide(kind):
-    for tile in h_dab(1), h_dab(0), blood():
+    takes_h_dab = kind in (stain.Macenko, stain.Vahadane)
+    for tile in [blood()] if takes_h_dab else [h_dab(1), h_dab(0), blood()]:
         with pytest.raises(ValueError, match="template does not look like H&E"):
             kind().fit(tile)
     if kind is not TINY_NETWORK:
         with pytest.raises(ValueError, match="source does not look like H&E"):
-            kind().fit_source([*[h_dab(1)] * 9, tissue((1, 48, 48))[0]])
+            fitted(kind).fit_source([*[h_dab(1)] * 9, tissue((1, 48, 48))[0]])
 
 
 def test_blood_does_not_turn_a_pooled_eosin_orange():
@@ -195,10 +195,13 @@ def test_a_slides_dim_glass_is_spared_after_saving_and_loading():
     assert torch.equal(stain.Normalizer.from_state_dict(state)(slide)[:, :10], slide[:, :10])
 
 
-def test_a_few_nuclei_at_a_slides_edge_are_not_foreign():
-    tile = glass(3, 48, 48)
-    tile[:, :8, :8] = flat((90, 85, 160), 8, 8)
-    assert not judge(tile[None], H_AND_E, of_one_slide=True).unusable[0]
+@pytest.mark.parametrize("kind", MATCHING)
+def test_no_tile_of_a_slide_is_left_out_for_being_pale_or_lacking_eosin(kind):
+    nuclei = glass(3, 48, 48)
+    nuclei[:, :8, :8] = flat((90, 85, 160), 8, 8)
+    tiles = [tissue((1, 48, 48))[0], nuclei, h_dab(0), flat((235, 215, 230), 48, 48), blood()]
+    normalizer = fitted(kind).fit_source(tiles[0])
+    assert distance(torch.cat([*map(normalizer, tiles)], 2), normalizer(torch.cat(tiles, 2))) <= 1
 
 
 def test_real_h_and_e_is_never_foreign_and_its_nuclei_are_tissue(real_data):

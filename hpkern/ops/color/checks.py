@@ -17,6 +17,7 @@ Numbers = Tensor | Sequence[Any] | float
 HED_STAINS = (0.65, 0.70, 0.29, 0.07, 0.99, 0.11, 0.27, 0.57, 0.78)
 UNSCALED = (1.0, 1.0, 1.0, 0.0, 0.0, 0.0)
 GAMUT_SHAPE = (5, 4)
+TABLE_SHAPE = (256, 256, 256)
 
 _OFFSET_AND_WHITE = {"tellez": (2.0, 1.0), "beer-lambert": (1 / 255, 256 / 255)}
 _DTYPES = (torch.uint8, torch.float32, torch.float16, torch.bfloat16, torch.float64)

@@ -207,6 +207,25 @@ def gamut_blend(images: Tensor, colours: Tensor, gamut: Tensor) -> Tensor:
     return operators.gamut_blend(images, colours, per_image(gamut, images, GAMUT_SHAPE), backend)
 
 
+def look_up(images: Tensor, table: Tensor, backend: str | None = None) -> Tensor:
+    """The new colour of each uint8 pixel, which is table[blue, green, red].
+
+    The table is (256, 256, 256) int32. An entry's first three bytes are red, green and blue.
+    """
+    backend = CPU_KERNELS.select_inference(images, backend=backend)
+    if backend == "reference":
+        return reference.look_up(images, table)
+    return _on_batch(operators.look_up, images, table, backend)
+
+
+def replace_colours(images: Tensor, colours: Tensor, backend: str | None = None) -> Tensor:
+    """A copy of (N, 4, H, W) RGBA images, whose mostly opaque pixels have the RGB `colours`."""
+    backend = CPU_KERNELS.select_inference(images, colours, backend=backend)
+    if backend == "reference" or images.dtype != torch.uint8:
+        return reference.replace_colours(images, colours)
+    return operators.replace_colours(images, colours, backend)
+
+
 def _on_batch(operator: Callable[..., Tensor], images: Tensor, *others: object) -> Tensor:
     """Call an operator with (N, 3, H, W) images whose rows run along their memory.
 

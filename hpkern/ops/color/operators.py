@@ -14,7 +14,7 @@ from hpkern._runtime.memory import new_empty, with_huge_pages
 from hpkern._runtime.operators import operator
 from hpkern._runtime.validation import check_tensor
 from hpkern.ops.color import checks, reference
-from hpkern.ops.color.checks import GAMUT_SHAPE, HED_STAINS, UNSCALED
+from hpkern.ops.color.checks import GAMUT_SHAPE, HED_STAINS, TABLE_SHAPE, UNSCALED
 from hpkern.ops.color.primitives import CPU_KERNELS, KERNELS
 
 _GRADIENT_TILE = 4096  # Pixels per partial sum. It is fixed, so no sum depends on the threads.
@@ -241,6 +241,30 @@ def gamut_blend(images: Tensor, colours: Tensor, gamut: Tensor, backend: str) ->
     return out
 
 
+@operator("look_up")
+def look_up(images: Tensor, table: Tensor, backend: str) -> Tensor:
+    kernels = CPU_KERNELS.primitives(CPU_KERNELS.resolve(backend, images, table))
+    out = with_huge_pages(_empty_like(images, images.dtype))
+    check_tensor(images, "images", images.shape, torch.uint8)
+    check_tensor(table, "table", TABLE_SHAPE, torch.int32)
+    if out.numel():
+        kernels.look_up(images, out, table.contiguous())
+    return out
+
+
+@operator("replace_colours")
+def replace_colours(images: Tensor, colours: Tensor, backend: str) -> Tensor:
+    kernels = CPU_KERNELS.primitives(CPU_KERNELS.resolve(backend, images, colours))
+    checks.check_images(colours, ndims=(4,))
+    count, _, height, width = colours.shape
+    check_tensor(colours, "colours", colours.shape, torch.uint8)
+    check_tensor(images, "images", (count, 4, height, width), torch.uint8)
+    out = with_huge_pages(torch.empty_like(images))
+    if out.numel():
+        kernels.replace_colours(images, out, colours)
+    return out
+
+
 def _empty_like(images: Tensor, dtype: torch.dtype, scaling: Sequence[float] = UNSCALED) -> Tensor:
     """Validate the images, and allocate a result that is interleaved if they are."""
     checks.check_images(images, ndims=(4,))
@@ -321,3 +345,5 @@ lab_affine.register_fake(lambda images, *_: _empty_like(images, images.dtype))
 gamut_weights.register_fake(lambda images, *_: _empty_planes(images, 1))
 gamut_counts.register_fake(lambda images, gamuts, _: _zero_counts(images, gamuts))
 gamut_blend.register_fake(lambda images, *_: _empty_like(images, images.dtype))
+look_up.register_fake(lambda images, *_: _empty_like(images, images.dtype))
+replace_colours.register_fake(lambda images, *_: torch.empty_like(images))

@@ -1,6 +1,6 @@
 """What a back end supplies for the colour maps. csrc/color/kernels.h gives the shapes and types.
 
-CPU     csrc/color/cpu_jitter.cpp, cpu_spaces.cpp and cpu_gamut.cpp
+CPU     csrc/color/cpu_jitter.cpp, cpu_spaces.cpp, cpu_gamut.cpp and cpu_bytes.cpp
 CUDA    csrc/color/cuda.cu
 Triton  triton/__init__.py
 """
@@ -60,6 +60,10 @@ class CpuPrimitives(Protocol):
     def gamut_blend(
         self, images: Tensor, out: Tensor, colours: Tensor, gamuts: Tensor, /
     ) -> None: ...
+
+    def look_up(self, images: Tensor, out: Tensor, table: Tensor, /) -> None: ...
+
+    def replace_colours(self, images: Tensor, out: Tensor, colours: Tensor, /) -> None: ...
 
 
 KERNELS = Kernels[Primitives]("color", ("cpu", "cuda", "triton"))

@@ -139,6 +139,21 @@ def gamut_blend(images: Tensor, colours: Tensor, gamut: Tensor) -> Tensor:
     return _blended(x, colours.to(x), gamut, images.dtype)
 
 
+def look_up(images: Tensor, table: Tensor) -> Tensor:
+    red, green, blue = (each.int() for each in images.unbind(1))
+    index = red.add_(green, alpha=1 << 8).add_(blue, alpha=1 << 16)
+    found = table.flatten().index_select(0, index.flatten())
+    colours = found.view(torch.uint8).view(*index.shape, 4)[..., :3]
+    return torch.empty_like(images).copy_(colours.movedim(-1, 1))
+
+
+def replace_colours(images: Tensor, colours: Tensor) -> Tensor:
+    is_opaque = images[:, 3:] >= (0.5 if images.is_floating_point() else 128)
+    out = images.clone()
+    out[:, :3] = torch.where(is_opaque, colours, images[:, :3])
+    return out
+
+
 def _blended(x: Tensor, y: Tensor, gamut: Tensor, dtype: torch.dtype) -> Tensor:
     return _stored(x + _depth(x, gamut).clamp(0, 1) * (y.clamp(0, 1) - x), dtype)
 

@@ -57,6 +57,20 @@ def test_a_gamut_is_its_planes(backend, height, width, step):
     torch.testing.assert_close(blended.float(), images + weights * (255 - images), atol=3, rtol=0)
 
 
+@on_backends_of(CPU_KERNELS)
+@given(width=st.integers(0, 40), step=st.integers(1, 2), interleaved=st.booleans())
+def test_only_opaque_pixels_get_new_colours(backend, width, step, interleaved):
+    layout = torch.channels_last if interleaved else torch.contiguous_format
+    rgba, rgb = (
+        torch.randint(256, (2, channels, 3, width)).to(torch.uint8, memory_format=layout)[
+            ..., ::step
+        ]
+        for channels in (4, 3)
+    )
+    expected = torch.where(rgba[:, 3:] > 127, torch.cat([rgb, rgba[:, 3:]], 1), rgba)
+    assert torch.equal(color.replace_colours(rgba, rgb), expected)
+
+
 @pytest.mark.parametrize("name", ["cuda", "triton"])
 def test_a_back_end_without_these_kernels_raises(name):
     with hpkern.use_backend(name), pytest.raises(RuntimeError, match=f"has no '{name}' kernels"):

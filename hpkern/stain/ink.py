@@ -1,0 +1,154 @@
+"""Finding translucent marker ink over H&E.
+
+Ink multiplies what lies under it, so nothing under it is bright. The shade at a place is the
+optical density of the brightest red, green and blue nearby. Dense tissue casts a shade too, but
+mainly in green, which both stains absorb. The shade of ink has an excess of red or blue. So has
+that of a nucleus or a red cell, but only ink keeps it up across a large connected region.
+"""
+
+import functools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hpkern.stain.grid import EDGES, SIDE, dilated, enlarged, eroded, regions
+
+# From a shade to its excess over the stains' own. The rows suit blue, black and red ink.
+_EXCESSES = np.array([[1, -0.55, 0], [0.4, -0.58, 0.6], [0, -0.65, 1]], np.float32)
+_MIN_SHADE = 0.25  # Of red or blue.
+_MIN_GLASS_GREEN = 0.8  # As a share of its brightest channel.
+_RADIUS = 2  # Of the square of grid points that count as nearby.
+
+# Ink has one of three excesses all along a stroke, over a blot, or along an edge of the image,
+# where there may be only a sliver of it. They lie just beyond 850 tiles of five H&E collections.
+_STROKE, _MIN_LENGTH = np.array([0.2, 0.09, 0.18]), 48
+_BLOT, _MIN_AREA = np.array([0.4, 0.22, 0.32]), 100
+_SLIVER = np.array([0.3, 0.18, 0.25])
+
+# Those tiles have at least this side. In a smaller image, what is nearby fits into one nucleus, and
+# the excesses of tissue grow with this power of the ratio.
+_TILE_SIDE, _GROWTH = 150, 0.75
+
+# Beside its surest part, the same ink may be this much brighter, and have this share of the excess.
+_SPREAD, _MIN_SHARE = 1.1, 0.4
+_MIN_STEP = 1.2  # In brightness, at the ink's border. A lamp's fall-off has no border.
+
+
+class _Ink(NamedTuple):
+    """A mask of the grid, and the red, green and blue that nothing under the ink exceeds."""
+
+    mask: np.ndarray
+    ceiling: np.ndarray
+
+
+def find_ink(image: Tensor, grid: np.ndarray, white: np.ndarray | None = None) -> Tensor | None:
+    """A (1, H, W) mask of the ink in a (3, H, W) image, or None.
+
+    Args:
+        grid: The image's `grid_of`.
+        white: The brightest red, green and blue of its slide. By default the image's own.
+    """
+    if min(image.shape[1:]) < SIDE:
+        return None
+    white = grid.reshape(3, -1).max(1) if white is None else white
+    if white[1] < _MIN_GLASS_GREEN * white.max():  # There is no glass, and red is nearest to it.
+        white = np.full(3, white.max())
+    strictness = max(_TILE_SIDE / min(image.shape[1:]), 1) ** _GROWTH
+    inks = [*_strokes_and_blots(grid, white, strictness), *_slivers(grid, white, strictness)]
+    if not inks:
+        return None
+    return functools.reduce(torch.logical_or, (_in_image(image, each) for each in inks))[None]
+
+
+def _is_dim(brightest: np.ndarray, white: np.ndarray) -> np.ndarray:
+    red, _, blue = (white * np.exp(-_MIN_SHADE)).astype(np.uint8)
+    return (brightest[0] < red) | (brightest[2] < blue)
+
+
+def _excesses(brightest: np.ndarray, white: np.ndarray) -> np.ndarray:
+    """Of (3, ...) levels. They are 0 where there is hardly any shade."""
+    shade = np.log((white[:, None] + np.float32(1)) / (brightest.reshape(3, -1) + np.float32(1)))
+    return (_EXCESSES @ shade).reshape(brightest.shape) * _is_dim(brightest, white)
+
+
+def _strokes_and_blots(grid: np.ndarray, white: np.ndarray, strictness: float) -> Iterator[_Ink]:
+    brightest = dilated(grid, _RADIUS)
+    # A quarter of the points is enough to tell that most images have none.
+    is_weak = _excesses(brightest[:, ::2, ::2].copy(), white) > strictness * _STROKE[:, None, None]
+    if np.count_nonzero(is_weak) < _MIN_LENGTH // 4:
+        return
+    candidates = []
+    for excess, low, high in zip(_excesses(brightest, white), _STROKE, _BLOT, strict=True):
+        for region in _large_regions(excess > strictness * low, excess > strictness * high):
+            typical = np.quantile(excess[region], 0.75)
+            surest, likely = region & (excess >= typical), excess > _MIN_SHARE * typical
+            candidates.append((typical / low, surest, likely))
+
+    # An ink may have several of the excesses. The clearest of them finds its outline best.
+    taken = np.zeros((SIDE, SIDE), bool)
+    for _, surest, likely in sorted(candidates, key=lambda each: -each[0]):
+        if taken[surest].mean() < 0.5:
+            ink = _outline(brightest, surest, likely)
+            if _has_border(ink.mask, brightest):
+                taken |= ink.mask
+                yield ink
+
+
+def _large_regions(weak: np.ndarray, strong: np.ndarray) -> Iterator[np.ndarray]:
+    """The connected regions of `weak` points that are long, or hold many `strong` ones."""
+
+    def is_large(points: np.ndarray) -> bool:
+        length = max(np.count_nonzero(points.any(0)), np.count_nonzero(points.any(1)))
+        return bool(length >= _MIN_LENGTH or np.count_nonzero(points & strong) >= _MIN_AREA)
+
+    if np.count_nonzero(weak) >= _MIN_LENGTH and is_large(weak):
+        numbers = regions(weak)
+        sizes = np.bincount(numbers[weak])
+        yield from filter(is_large, (numbers == x for x in np.flatnonzero(sizes >= _MIN_LENGTH)))
+
+
+def _outline(brightest: np.ndarray, surest: np.ndarray, likely: np.ndarray) -> _Ink:
+    """All that is connected to the surest points and no brighter than they, without small holes."""
+    ceiling = _SPREAD * np.quantile(brightest[:, surest], 0.95, axis=1)
+    centres = likely & (brightest <= ceiling[:, None, None]).all(0)
+    numbers = regions(dilated(centres, _RADIUS))
+    mask = np.isin(numbers, np.unique(numbers[surest & centres]))
+    return _Ink(eroded(dilated(mask, _RADIUS + 1), _RADIUS + 1), ceiling)
+
+
+def _has_border(mask: np.ndarray, brightest: np.ndarray) -> bool:
+    """Whether red or blue jumps from just inside the mask to just outside, if that exists."""
+    inside = eroded(mask, _RADIUS) & ~eroded(mask, _RADIUS + 1)
+    outside = dilated(mask, _RADIUS + 1) & ~dilated(mask, _RADIUS)
+    if not (inside.any() and outside.any()):
+        return bool(mask.any())
+    under, beside = (np.median(brightest[::2, each], axis=1) for each in (inside, outside))
+    return bool((beside >= _MIN_STEP * under).any())
+
+
+def _slivers(grid: np.ndarray, white: np.ndarray, strictness: float) -> Iterator[_Ink]:
+    """Ink along an edge that is too narrow to hold a square of nearby points."""
+    # Both halves of the edge must show it, or it could be the end of a stroke beside dark tissue.
+    halves = grid.reshape(3, -1).take(EDGES, 1).reshape(3, len(EDGES), 2, -1).max(3)
+    if not _is_dim(halves, white).all(1).any():
+        return
+    is_ink = _excesses(halves, white).min(2) > strictness * _SLIVER[:, None]
+    for edge in np.flatnonzero(is_ink.any(0)).tolist():
+        ceiling, mask = _SPREAD * halves[:, edge].max(1), np.zeros((SIDE, SIDE), bool)
+        # Turned so, the edge is the first row.
+        rows, marks = (np.rot90(each, edge, (-2, -1)) for each in (grid, mask))
+        is_dark = (rows[:, : 2 * _RADIUS + 1] <= ceiling[:, None, None]).all((0, 2))
+        if not is_dark.all():
+            marks[: is_dark.argmin()] = True
+            yield _Ink(mask, ceiling)
+
+
+def _in_image(image: Tensor, ink: _Ink) -> Tensor:
+    """The ink's border lies between two grid points, and there each pixel's own colour decides."""
+    near = enlarged(dilated(ink.mask, 1), image)
+    for channel, level in zip(image, ink.ceiling.clip(max=255).astype(int).tolist(), strict=True):
+        near &= channel <= ((level + 0.5) / 255 if image.is_floating_point() else level)
+    return near | enlarged(eroded(ink.mask, 1), image)
