@@ -47,14 +47,11 @@ def diagnose(
         return None
 
     if len(validation) >= _MIN_POINTS:
-        first, before, end = (
-            validation[0],
-            validation[: -_quarter(validation)].min(),
-            min(validation),
-        )
+        late = len(validation) // 4 + 1  # from three quarters of the way on
+        first, before, end = validation[0], validation[:-late].min(), validation.min()
     else:
-        count = _quarter(curve)
-        first, before, end = curve[0], curve[-2 * count : -count].mean(), curve[-count:].mean()
+        *_, third, fourth = np.array_split(curve, min(4, len(curve)))
+        first, before, end = curve[0], third.mean(), fourth.mean()
     fall = (first if chance_loss is None else chance_loss) - end
     negligible = max(_LATE_SHARE_OF_FALL * fall, _LATE_SHARE_OF_VALUE * abs(end))
     return "not converged" if before - end > negligible else None
@@ -64,7 +61,3 @@ def guessing_loss(labels: Sequence[int]) -> float:
     """The cross-entropy of always answering with the classes' shares."""
     shares = np.unique(labels, return_counts=True)[1] / len(labels)
     return float(-shares @ np.log(shares))
-
-
-def _quarter(curve: np.ndarray) -> int:
-    return max(1, round(len(curve) / 4))
