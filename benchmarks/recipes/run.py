@@ -36,6 +36,10 @@ def transfer(table, backbone, start, rates):
     )
 
 
+FOLDS = (1, 2, 3)
+RATES = {("vgg16.tv_in1k", "scratch"): "1e-2"}  # as tuned; every other arm prefers 1e-3
+STAIN = "stain-study --data data/monuseg --patch-size 32 --width 8 --batch-size 32"
+
 EXPERIMENTS = {
     "transfer-tuning": {
         f"{backbone}/{start}": f"{transfer('tuning', backbone, start, '1e-3,1e-2')} --epochs 4"
@@ -43,6 +47,22 @@ EXPERIMENTS = {
             *((backbone, start) for backbone in SIZES for start in ("scratch", "pretrained")),
             ("resnet50.a1_in1k", "pretrained"),
         ]
+    },
+    "transfer": {
+        f"{backbone}/{start}/fold{fold}": transfer(
+            f"fold{fold}", backbone, start, RATES.get((backbone, start), "1e-3")
+        )
+        + f" --patience 8 --seed {fold}"
+        for fold in FOLDS
+        for backbone in SIZES
+        for start in ("scratch", "pretrained")
+    },
+    "stain-study": {
+        name: f"{STAIN} --learning-rate 3e-3 {flags}"
+        for name, flags in {
+            "strong": "--augmentations hed-strong,hsv-strong --normalizers identity --steps 10000",
+            "light": "--augmentations bc,hsv-light,hed-light --normalizers identity --steps 5000",
+        }.items()
     },
     "cam-audit-tuning": {
         weights: f"cam-audit --data tuning.csv --backbone {weights} --size 150 --gallery 0"
