@@ -1,8 +1,7 @@
 // Convolution by Winograd's minimal filtering (filters.h), one block of tiles at a time (plan.h).
 //
-//   source ──pack──▶ planes ──input──▶ points ──┬─ × weights ─▶ points ──output──▶ planes ──▶
-//   target
-//                                               └─ᵀ × ─┐
+//   source ──pack──▶ planes ──input──▶ points ─┬─ × weights ─▶ points ─output─▶ planes ─▶ target
+//                                              └─ᵀ × ──┐
 //   partner ─pack──▶ planes ──output_adjoint──▶ points ┴──▶ grad_weight
 //
 // Packing transforms the depth, and gives a plane for each of its points. The rest runs plane by
@@ -27,8 +26,8 @@ int64_t staggered(int64_t vectors) {
   return (ceil_div(vectors, kPerLine) | 1) * kPerLine;
 }
 
-// One thread's memory. The partner uses the target's, and is done with a plane before the target
-// is.
+// One thread's memory. The partner borrows the target's, since each plane of the partner has been
+// used by the time that the target's is written.
 struct Scratch {
   Packed source, target;
   Points source_points, target_points;

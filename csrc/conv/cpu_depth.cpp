@@ -73,8 +73,7 @@ HPKERN_INLINE void for_each_vector_of(const Runs runs, Body body) {
   for (int run = 0; run < runs.count; ++run) {
     const auto at = [&]<int Width>(int64_t i)
                         HPKERN_INLINE_LAMBDA { body.template operator()<Width>(run, i); };
-    // Channels-last volumes have many runs of one vector, for which the loop is not worth setting
-    // up.
+    // Channels-last volumes have many runs of one vector, which are quicker without the loop.
     if (runs.length == kLanes) {
       at.template operator()<kLanes>(0);
     } else {

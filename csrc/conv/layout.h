@@ -56,7 +56,7 @@ class Overlap {
   const Box& box_;
 };
 
-// If not, the channels of a voxel are consecutive.
+// Whether a row's values are consecutive. If not, a voxel's channels are.
 inline bool has_dense_rows(const Tensor& volume) {
   return volume.stride[4] == 1 || (volume.size[4] == 1 && volume.stride[1] != 1);
 }

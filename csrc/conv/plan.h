@@ -9,7 +9,7 @@
 //         │1│1│1│1│1│3│3│3│3│3│3│   A chunk is some consecutive blocks. A task is a chunk with a
 //         └─┴─┴─┴─┴─┴─┴─┴─┴─┴─┴─┘   slice of the target's channels: all, unless chunks are few.
 //
-// Only the slices depend on the number of threads, and they change no sum. So neither do the bits.
+// Only the slices depend on the number of threads. They reorder no sum, so the bits stay the same.
 #pragma once
 
 #include <vector>

@@ -18,8 +18,10 @@ class Prefetcher {
     const int64_t row_stride = volume.stride[3];
     int64_t length = (inside.columns() - 1) * volume.stride[4] + (dense_rows ? 1 : inside.channels);
     int rows = inside.end_row - inside.first_row;
-    if (row_stride <= length + kLine / 4)
-      length += (rows - 1) * row_stride, rows = 1;  // They abut.
+    if (row_stride <= length + kLine / 4) {  // The rows are close enough to be one range.
+      length += (rows - 1) * row_stride;
+      rows = 1;
+    }
 
     for (int channel = 0; channel < (dense_rows ? inside.channels : 1); ++channel) {
       for (int plane = 0; plane < inside.end_plane - inside.first_plane; ++plane) {

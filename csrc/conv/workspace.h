@@ -26,8 +26,8 @@ class Workspace {
 
  private:
 #ifdef __SANITIZE_ADDRESS__
-  static constexpr int64_t kMaxKeptBytes =
-      0;  // An overrun must not land in an earlier call's room.
+  // An overrun must not land in an earlier call's room.
+  static constexpr int64_t kMaxKeptBytes = 0;
 #else
   static constexpr int64_t kMaxKeptBytes = 32 << 20;
 #endif
