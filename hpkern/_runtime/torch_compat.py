@@ -110,6 +110,23 @@ def saved_tensor_pack_hook() -> Callable[[Tensor], object] | None:
     return None if hooks is None else hooks[0]
 
 
+def packed_tensors(ctx: Any) -> list[object]:
+    """A Function's saved tensors as any pack hook left them. No unpack hook is called."""
+    return [each.data for each in ctx._raw_saved_tensors]
+
+
+def suggest_memory_format(tensor: Tensor) -> torch.memory_format:
+    """The layout that PyTorch's kernels take a tensor to have."""
+    return torch._prims_common.suggest_memory_format(tensor)
+
+
+def convolution_is_contiguous(x: Tensor, weight: Tensor, *options: Any) -> bool:
+    """Whether `torch.convolution(x, weight, None, *options)` would return a contiguous tensor."""
+    backend = torch._C._select_conv_backend(x, weight, None, *options)
+    layout = torch._C._conv_determine_backend_memory_format(x, weight, backend)
+    return layout == torch.contiguous_format
+
+
 def version(tensor: Tensor) -> int:
     """How often the tensor, or any view of the same memory, has been changed in place."""
     return tensor._version

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+import hpkern
 from hpkern.bench import networks, unet
 from hpkern.cli.bench_unet import unet as command
 from tests.commands import invoke
@@ -13,9 +14,10 @@ OWN = "tests.nn.acceleration.networks:UNet"
 
 def test_a_users_own_network(tmp_path):
     figures, plot = tmp_path / "figures.json", tmp_path / "plot.png"
-    result = invoke(
-        f"bench unet {OWN} --shape 2x1x8x8x8 --seconds 0.001 --json", figures, "--plot", plot
-    )
+    with hpkern.use_backend("cpu"):  # Otherwise PyTorch would get so small an input.
+        result = invoke(
+            f"bench unet {OWN} --shape 2x1x8x8x8 --seconds 0.001 --json", figures, "--plot", plot
+        )
     assert result.exit_code == 0, result.output
     training, inference = json.loads(figures.read_text())["comparisons"].values()
     saved = {row["name"]: row["saved_bytes"] for row in training}

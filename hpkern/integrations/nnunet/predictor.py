@@ -36,11 +36,11 @@ class Predictor(nnUNetPredictor):
     def initialize_from_trained_model_folder(self, *arguments: Any, **options: Any) -> None:
         with _finding_our_trainers():
             super().initialize_from_trained_model_folder(*arguments, **options)
-        self._speed_up()
         # Other networks may call `view`, which needs contiguous tensors.
         if self.device.type == "cpu" and type(self.network) in (PlainConvUNet, ResidualEncoderUNet):
             is_2d = len(self.configuration_manager.patch_size) == 2
             self.network.to(memory_format=torch.channels_last if is_2d else torch.channels_last_3d)
+        self._speed_up()
 
     def manual_initialization(self, *arguments: Any, **options: Any) -> None:
         super().manual_initialization(*arguments, **options)

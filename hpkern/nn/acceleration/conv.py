@@ -18,6 +18,8 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, options: Options) -
     source = x
     x, weight, bias = conv.autocast(x, weight, bias)
     backend = conv.select_backend(x, weight, options) if x.is_cpu else "reference"
+    if backend != "reference":
+        x = _in_output_layout(x, weight, options)
     if not torch.is_grad_enabled():
         return conv.run(x, weight, bias, options, backend)
 
@@ -29,8 +31,23 @@ def convolve(x: Tensor, weight: Tensor, bias: Tensor | None, options: Options) -
     recipe = recipe or recompute.keep(x)
     y = Convolution.apply(x, weight, bias, options, backend, recipe)
     if can_be_repeated:
-        recompute.offer(y, functools.partial(_convolve_again, recipe.remake, options, backend))
+        remake = functools.partial(_convolve_again, recipe.remake, options, backend)
+        recompute.offer(y, remake, parameters=slice(2))
     return y
+
+
+def _in_output_layout(x: Tensor, weight: Tensor, options: Options) -> Tensor:
+    """The kernels always keep a channels-last layout. PyTorch may not, and `.view` relies on it."""
+    if conv.is_channels_last(weight) or not conv.is_channels_last(x):
+        return x
+    if torch_compat.convolution_is_contiguous(x, weight, *options):
+        return x.clone(memory_format=torch.contiguous_format)  # `contiguous` may keep the strides
+    return x
+
+
+def convolve_compiled(x: Tensor, weight: Tensor, bias: Tensor | None, options: Options) -> Tensor:
+    """The same while torch.compile traces it."""
+    return conv.convolution(x, weight, bias, options, None if x.is_cpu else "reference")
 
 
 class Convolution(torch.autograd.Function):
@@ -66,5 +83,6 @@ def _convolve_again(
     remake_input: Remake, options: Options, backend: str, saved: Saved, out: Tensor | None
 ) -> Tensor:
     weight, bias, *rest = saved
-    y = conv.run(remake_input(rest, None).to(weight.dtype), weight, bias, options, backend)
+    with torch.autocast(weight.device.type, enabled=False):  # The weight has been cast already.
+        y = conv.run(remake_input(rest, None).to(weight.dtype), weight, bias, options, backend)
     return y if out is None else out.copy_(y)

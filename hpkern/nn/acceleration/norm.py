@@ -52,6 +52,7 @@ class GroupNorm(torch.autograd.Function):
     ) -> Tensor:
         y, mean, rstd = norm.forward(x, groups, weight, bias, eps, slope, backend=backend)
         _save_norm(ctx, (x, mean, rstd, weight, bias), slope, eps, backend)
+        ctx.is_plain_norm = ctx.slope == 1
         return y
 
     @staticmethod
@@ -101,7 +102,7 @@ class GroupNormActivation(torch.autograd.Function):
         in_place: Callable[[Tensor], Tensor] | None,
     ) -> Tensor:
         _save_norm(ctx, (x, *statistics, weight, bias), slope, eps, backend)
-        ctx.is_plain_norm = False
+        # `y_is_watched` tells the backward pass whether anybody can still ask for y's gradient.
         if in_place is not None:
             ctx.y_is_watched = lambda: False
             ctx.mark_dirty(y)
@@ -118,7 +119,7 @@ class GroupNormActivation(torch.autograd.Function):
             return (None,) * 9
         if not ctx.y_is_watched():
             return *_norm_gradients(ctx, saved, grad), None, None, None, None, None
-        # Somebody may ask for y's own gradient, so it takes the long way round, through the norm.
+        # Return y's own gradient, and leave the rest to the norm's node.
         y = _normalize_again(ctx.eps, 1.0, ctx.backend, (*saved[:5], None), None)
         slope, grad_slope = ctx.slope, None
         if saved[5] is not None:
@@ -133,7 +134,6 @@ def _save_norm(ctx: Any, tensors: Saved, slope: Slope, eps: float, backend: str)
     ctx.set_materialize_grads(False)
     recompute.save(ctx, *tensors, slope if isinstance(slope, Tensor) else None)
     ctx.slope, ctx.eps, ctx.backend = None if isinstance(slope, Tensor) else slope, eps, backend
-    ctx.is_plain_norm = ctx.slope == 1
 
 
 def _norm_gradients(ctx: Any, saved: Saved, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -144,7 +144,8 @@ def _norm_gradients(ctx: Any, saved: Saved, grad: Tensor) -> tuple[Tensor | None
 
 def _offer_normalized(y: Tensor, eps: float, slope: Slope, backend: str) -> None:
     number = 1.0 if isinstance(slope, Tensor) else slope
-    recompute.offer(y, functools.partial(_normalize_again, eps, number, backend))
+    remake = functools.partial(_normalize_again, eps, number, backend)
+    recompute.offer(y, remake, parameters=slice(3, 6))
 
 
 def _normalize_again(

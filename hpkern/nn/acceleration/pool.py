@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from hpkern._runtime import torch_compat
 from hpkern._runtime.memory import with_huge_pages
 
 
@@ -20,6 +21,8 @@ class Window(NamedTuple):
 
 
 def max_pool(x: Tensor, window: Window) -> Tensor:
+    if x.ndim == 5 and x.is_cpu and torch.is_autocast_enabled("cpu"):
+        x = x.to(torch.promote_types(x.dtype, torch.float32))  # as autocast does
     if x.requires_grad and torch.is_grad_enabled():
         return MaxPool.apply(x, window)
     if not (x.is_cpu and x.is_contiguous() and _halves(x, window)):
@@ -54,6 +57,6 @@ class MaxPool(torch.autograd.Function):
             unpool = torch.ops.aten.max_pool3d_with_indices_backward
         # PyTorch asks for the input, but reads only its shape and layout.
         grad_x = with_huge_pages(torch.empty_like(ctx.like_x, device=grad.device))
-        if torch.is_grad_enabled():
+        if torch.is_grad_enabled() or not torch_compat.is_plain(grad):  # `out` would be refused
             return unpool(grad, grad_x, *ctx.window, indices), None
         return unpool(grad, grad_x, *ctx.window, indices, grad_input=grad_x), None

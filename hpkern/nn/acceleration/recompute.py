@@ -45,6 +45,7 @@ class Offer(NamedTuple):
     """
 
     remake: Remake
+    parameters: slice
     channels: int
     witness: Tensor
     version: int
@@ -53,21 +54,26 @@ class Offer(NamedTuple):
 def save(ctx: Any, *tensors: Tensor | None) -> None:
     """`ctx.save_for_backward`, for a Function whose output may be offered."""
     ctx.save_for_backward(*tensors)
-    ctx.saved_shapes = _shapes(tensors)
+    ctx.saved_addresses = _addresses(tensors)
 
 
-def offer(output: Tensor, remake: Remake) -> None:
-    """Say that `remake` makes a Function's output from the tensors that it gave to `save`."""
-    if output.grad_fn is not None and _may_share_saved_tensors(output):
+def offer(output: Tensor, remake: Remake, parameters: slice) -> None:
+    """Say that `remake` makes a Function's output from the tensors that it gave to `save`.
+
+    `parameters` says which of those are the layer's own.
+    """
+    if output.grad_fn is not None and not _in_checkpoint():
         witness = output.detach()
         witness.data = output.new_empty(0)
         node: Any = output.grad_fn
-        node.offer = Offer(remake, output.shape[1], witness, torch_compat.version(output))
+        node.offer = Offer(
+            remake, parameters, output.shape[1], witness, torch_compat.version(output)
+        )
 
 
 def recipe_for(x: Tensor) -> Recipe | None:
     """A recipe for x from tensors that are saved anyway, if there is one."""
-    if x.grad_fn is None or not _may_share_saved_tensors(x):
+    if x.grad_fn is None or _in_checkpoint():
         return None
     node = _skip_aliases(x.grad_fn)
     if node is not None and node.name() == "CatBackward0":
@@ -85,16 +91,22 @@ def _offered_recipe(node: Any) -> Recipe | None:
     if not isinstance(found, Offer) or torch_compat.version(found.witness) != found.version:
         return None
     try:
-        saved = node.saved_tensors
-    except (RuntimeError, TypeError):  # They have been freed, or changed in place.
+        # A saved-tensor hook may have compressed or offloaded the tensors, or FSDP released them.
+        if _addresses(torch_compat.packed_tensors(node)) != node.saved_addresses:
+            return None
+        saved = list(node.saved_tensors)
+    except RuntimeError:  # They have been freed, or changed in place.
         return None
-    # A tool that only wants to see the graph may have a hook that throws saved tensors away.
-    is_intact = _shapes(saved) == node.saved_shapes
-    return Recipe(saved, found.remake, found.channels) if is_intact else None
+    # The recipe runs in another layer's backward pass. By then an optimiser may have changed this
+    # layer's parameters, or FSDP released them, so it takes copies.
+    saved[found.parameters] = [
+        None if each is None else each.clone() for each in saved[found.parameters]
+    ]
+    return Recipe(saved, found.remake, found.channels)
 
 
-def _shapes(tensors: Saved) -> list[torch.Size | None]:
-    return [None if each is None else each.shape for each in tensors]
+def _addresses(values: Saved) -> list[int | None]:
+    return [each.data_ptr() if isinstance(each, Tensor) else None for each in values]
 
 
 def _skip_aliases(node: Any) -> Any:
@@ -127,7 +139,7 @@ def _concatenation(x: Tensor, node: Any) -> Recipe | None:
     return Recipe([tensor for each in recipes for tensor in each.saved], remake, shape[1])
 
 
-def _may_share_saved_tensors(x: Tensor) -> bool:
-    """Reading a saved tensor makes checkpointing recompute it, and offloading fetch it back."""
+def _in_checkpoint() -> bool:
+    """A checkpointed region must save the same tensors in both its runs, so it shares none."""
     hook = torch_compat.saved_tensor_pack_hook()
-    return hook is None or (x.is_cpu and not getattr(hook, "__module__", "").startswith("torch."))
+    return getattr(hook, "__module__", None) == "torch.utils.checkpoint"

@@ -17,6 +17,7 @@ from hpkern.ops.conv.reference import Options
 
 _LANES = 8  # Channels are padded to whole vectors.
 _MARGIN = 1.15  # The kernels must be expected to win by this much.
+_NEVER_REUSED = 2**23  # values; glibc maps fresh pages for every allocation of 32 MiB or more
 
 # A tile's (points, outputs) along one axis, for each (kernel size, stride, transposed).
 _TILES = {
@@ -41,6 +42,9 @@ def kernels_are_faster(
 ) -> bool:
     """For the forward or the backward pass of a convolution that the kernels can take."""
     y_shape = checks.check_output_shape(x_shape, weight_shape, dtype, options)
+    # One tap saves no arithmetic. It only spares PyTorch's fresh memory, or its slow half types.
+    if math.prod(weight_shape[2:]) == 1 and max(_values(x_shape), _values(y_shape)) < _NEVER_REUSED:
+        return _pytorch_speed(dtype) == 0
     source, target = (y_shape, x_shape) if backward else (x_shape, y_shape)
     transposed = options.transposed != backward
     ours = _kernel_cost(source, target, weight_shape, options, transposed, channels_last, backward)
@@ -81,7 +85,7 @@ def _kernel_cost(
     transposing = 0 if channels_last else _values(source) + _values(target)
     passes = 2 if backward else 1
     per_pass = 1.3 * products + 15 * transforms + 80 * math.prod(weight)
-    return passes * per_pass + 14 * transposing + 5e6
+    return passes * per_pass + 14 * transposing + 1e7
 
 
 def _pytorch_cost(
@@ -90,8 +94,6 @@ def _pytorch_cost(
     positions = x[0] * min(math.prod(x[2:]), math.prod(y[2:]))
     # oneDNN reorders contiguous tensors into blocks of channels, and back.
     moving = (_values(x) + _values(y)) * (9 if channels_last else 37)
-    if math.prod(weight[2:]) == 1:  # This is one matrix product, and often goes without.
-        moving //= 2
     inputs = _round_up(x[1], _LANES) if backward else x[1]
     products = positions * math.prod(weight[2:]) * inputs * _round_up(y[1], _LANES)
     # PyTorch gives one small volume not to oneDNN, but to a much slower kernel of its own.
@@ -100,7 +102,7 @@ def _pytorch_cost(
     # A large result is fresh memory, which PyTorch touches in pages of 4 KiB and we in huge ones.
     # So are the reordered copies, though the C library can more often reuse those.
     fresh = [(100, x if backward else y)]
-    if not channels_last and math.prod(weight[2:]) > 1:
+    if not channels_last:
         fresh += [(50, x), (50, y)]
     page_faults = sum(cost * math.prod(each) for cost, each in fresh if math.prod(each) >= 2**19)
     return (2.4 * per_pass if backward else per_pass) + page_faults

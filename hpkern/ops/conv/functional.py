@@ -96,7 +96,7 @@ def convolution_backward(
 
 
 def select_backend(x: Tensor, weight: Tensor, options: Options, name: str | None = None) -> str:
-    """ "reference" for a convolution that the kernels cannot take, or that PyTorch is faster at."""
+    """The back end to run. It is "reference" where the kernels cannot run, or would be slower."""
     name = KERNELS.select(x.device, name)
     # An exported model gets standard operators, and so do torch.func and forward-mode autograd.
     if name == "reference" or torch_compat.is_exporting() or torch_compat.in_function_transform():

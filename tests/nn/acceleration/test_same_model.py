@@ -44,9 +44,9 @@ def test_same_results_from_one_saved_tensor_per_block(activation):
     with torch.inference_mode():
         assert_alike([fast(x)], [stock(x)])
     # The input, the three full-size norms' inputs, and at an eighth of the size 4 + 8 channels and
-    # 4 of int64 indices. The rest is statistics.
+    # 4 of int64 indices. The rest is statistics and copies of parameters.
     expected = x.nbytes * (1 + 3 * 4 + (4 + 8 + 2 * 4) / 8)
-    assert expected <= saved_bytes(lambda: fast(x)) <= 1.02 * expected
+    assert expected <= saved_bytes(lambda: fast(x)) <= 1.04 * expected
 
 
 LAYERS = {
@@ -229,9 +229,53 @@ def test_the_backward_pass_frees_everything():
     assert all(each() is None for each in inputs)
 
 
-def test_an_input_that_happens_to_be_channels_last_still_takes_view():
-    x = torch.randn(2, 6, 8, 10, 3).movedim(-1, 1)
-    assert_same_step(with_accelerated_copy(UNet(channels=3)), lambda m: output_and_gradients(m, x))
+@pytest.mark.parametrize("channels", [1, 3])
+def test_an_input_that_happens_to_be_channels_last_still_takes_view(channels):
+    x, model = torch.randn(2, 6, 8, 10, channels).movedim(-1, 1), UNet(channels=channels)
+    assert_same_step(with_accelerated_copy(model), lambda m: output_and_gradients(m, x))
+
+
+@given(
+    order=st.sampled_from([(0, 2, 3, 4, 1)]) | st.permutations(range(5)),
+    batch=st.integers(1, 2),
+    channels=st.sampled_from([1, 4]),
+)
+def test_each_layer_returns_pytorchs_layout(order, batch, channels):
+    layers = [
+        nn.Conv3d(channels, 4, 3),
+        nn.ConvTranspose3d(channels, 4, 2, 2),
+        nn.GroupNorm(1, channels),
+        nn.InstanceNorm3d(channels),
+    ]
+    x = torch.empty_permuted((batch, channels, 4, 5, 6), order).normal_()
+    for stock, fast in zip(*with_accelerated_copy(nn.ModuleList(layers)), strict=True):
+        assert fast(x).squeeze().stride() == stock(x).squeeze().stride(), stock
+
+
+def test_channels_last_weights_keep_the_norms_channels_last():
+    layout = torch.channels_last_3d
+    _, fast = with_accelerated_copy(UNet().second.to(memory_format=layout))
+    assert fast(volume(4)).is_contiguous(memory_format=layout)
+
+
+def test_small_inputs_go_to_pytorch():
+    (stock, fast), x = with_accelerated_copy(UNet()), volume()
+    with hpkern.use_backend("auto"):
+        assert saved_bytes(lambda: fast(x)) == saved_bytes(lambda: stock(x))
+        large = torch.randn(2, 1, 32, 32, 32)
+        assert saved_bytes(lambda: fast(large)) < 0.7 * saved_bytes(lambda: stock(large))
+
+
+def test_an_earlier_layer_may_be_updated_before_the_backward_pass():
+    def step(model):
+        loss = model(x).sin().sum()
+        with torch.no_grad():
+            for parameter in *model.second.parameters(), *model.up.parameters():
+                parameter.add_(1)
+        return torch.autograd.grad(loss, model.last.conv.weight)
+
+    x = volume()
+    assert_same_step(with_accelerated_copy(UNet()), step)
 
 
 @each_activation
@@ -265,10 +309,44 @@ def test_layers_that_compute_something_of_their_own_are_left():
         def forward(self, x):
             return 2 * super().forward(x)
 
+    class Halving(nn.InstanceNorm2d):
+        def _apply_instance_norm(self, x):
+            return super()._apply_instance_norm(x) / 2
+
+    class Residual(nn.Sequential):
+        def __call__(self, x):
+            return x + super().__call__(x)
+
     weight_norm = nn.utils.parametrizations.weight_norm(nn.Conv2d(2, 2, 3))
-    assert (
-        hpkern.accelerate(nn.ModuleList([Doubling(1, 2), weight_norm, nn.LazyConv2d(2, 3)])) == []
+    layers = Doubling(1, 2), Halving(2), weight_norm, nn.LazyConv2d(2, 3)
+    assert hpkern.accelerate(nn.Sequential(*layers, nn.ReLU())) == []
+    assert hpkern.accelerate(Residual(nn.GroupNorm(1, 2))) == ["0"]
+
+
+@pytest.mark.parametrize("with_norms", [True, False])
+def test_attributes_that_were_set_by_hand(with_norms):
+    model, x = UNet(), volume()
+    model.second.act.slope, model.second.conv.original = 0.1, True
+    model.second.conv.dilation, model.up.stride = 1, 2
+    model.last.norm = nn.InstanceNorm3d(4, track_running_stats=True)
+    model.last.norm.track_running_stats = False  # PyTorch still updates the buffers.
+    for block in () if with_norms else (model.first, model.second, model.bottom, model.last):
+        block.norm = nn.Identity()
+    assert_same_step(
+        with_accelerated_copy(model),
+        lambda model: [*output_and_gradients(model, x), *map(torch.Tensor.float, model.buffers())],
     )
+
+
+def test_a_parametrisation_that_is_added_later_runs_once_per_call():
+    def step(model):
+        torch.manual_seed(0)
+        for layer in model.up, model.second.conv, model.second.norm:
+            nn.utils.parametrize.register_parametrization(layer, "weight", nn.Dropout(0.1))
+        return output_and_gradients(model, x)
+
+    x = volume()
+    assert_same_step(with_accelerated_copy(UNet()), step)
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")

@@ -8,7 +8,10 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import hpkern
 from hpkern.bench.meters import saved_bytes
@@ -32,6 +35,15 @@ def test_autocast_is_as_near_to_float32_as_pytorchs(activation):
     for ours, theirs, expected in zip(*results, exact, strict=True):
         assert ours.dtype == theirs.dtype
         assert (ours - expected).norm() < 1.5 * (theirs - expected).norm()
+
+
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("dims", [2, 3])
+def test_pooling_under_autocast_has_pytorchs_dtype(dims, training):
+    x = torch.randn(2, 3, *[4] * dims, dtype=torch.bfloat16, requires_grad=training)
+    with torch.autocast("cpu", torch.bfloat16):
+        models = with_accelerated_copy(getattr(nn, f"MaxPool{dims}d")(2))
+        assert_same_step(models, lambda model: [model(x)], 0)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -80,15 +92,58 @@ def test_per_sample_gradients_by_torch_func():
     assert_same_step(with_accelerated_copy(UNet(nn.ReLU)), step)
 
 
-def test_distributed_data_parallel(tmp_path):
-    (stock, fast), x = with_accelerated_copy(UNet()), volume()
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+def test_a_vectorised_jacobian():
+    def step(model):
+        return [torch.autograd.functional.jacobian(lambda x: model(x)[:, :2], x, vectorize=True)]
+
+    x = volume()
+    assert_same_step(with_accelerated_copy(UNet()), step)
+
+
+def test_counting_flops():
+    counts = []
+    for model in with_accelerated_copy(UNet()):
+        with FlopCounterMode(display=False) as counter:
+            output_and_gradients(model, volume())
+        counts.append(counter.get_total_flops())
+    assert counts[1] == counts[0] > 0
+
+
+def test_a_hook_that_offloads_saved_tensors_is_asked_for_each_once():
+    def step(model):
+        with torch.autograd.graph.saved_tensors_hooks(lambda each: [each.clone()], list.pop):
+            return output_and_gradients(model, x)
+
+    x = volume()
+    assert_same_step(with_accelerated_copy(UNet()), step)
+
+
+@pytest.fixture
+def process_group(tmp_path):
     dist.init_process_group("gloo", init_method=f"file://{tmp_path}/store", rank=0, world_size=1)
-    try:
-        models = stock, nn.parallel.DistributedDataParallel(fast)
-        for _ in range(2):
-            assert_same_step(models, lambda model: output_and_gradients(model, x))
-    finally:
-        dist.destroy_process_group()
+    yield
+    dist.destroy_process_group()
+
+
+def test_distributed_data_parallel(process_group):
+    (stock, fast), x = with_accelerated_copy(UNet()), volume()
+    models = stock, nn.parallel.DistributedDataParallel(fast)
+    for _ in range(2):
+        assert_same_step(models, lambda model: output_and_gradients(model, x))
+
+
+@pytest.mark.filterwarnings("ignore:.*returned a view tensor")
+@pytest.mark.parametrize("reshard", [True, False])
+def test_fsdp_which_releases_parameters_between_their_uses(process_group, reshard):
+    def step(model):
+        for unit in model.first, model.second, model.bottom, model.up, model.last, model:
+            fully_shard(unit, mesh=init_device_mesh("cpu", (1,)), reshard_after_forward=reshard)
+        (model(x) + model(x.square())).sin().sum().backward()
+        return [torch.cat([each.grad.to_local().flatten() for each in model.parameters()])]
+
+    x = volume()
+    assert_same_step(with_accelerated_copy(UNet()), step)
 
 
 @pytest.mark.parametrize("swap_first", [True, False])
@@ -115,7 +170,7 @@ def test_explainer(layer):
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_on_a_gpu(dtype):
-    models, x = with_accelerated_copy(UNet().cuda()), volume().cuda()
+    models, x = with_accelerated_copy(UNet().cuda()), torch.randn(2, 1, 64, 64, 64).cuda()
     with hpkern.use_backend("auto"), torch.autocast("cuda", dtype, enabled=dtype != torch.float32):
         assert_same_step(
             models,
@@ -123,3 +178,15 @@ def test_on_a_gpu(dtype):
             0.1 if dtype.itemsize == 2 else 1e-2,
         )
         assert saved_bytes(lambda: models[1](x)) < 0.6 * saved_bytes(lambda: models[0](x))
+
+
+@pytest.mark.gpu
+def test_a_float32_forward_pass_is_not_repeated_under_autocast():
+    def step(model):
+        loss = model(x).sin().sum()
+        with torch.autocast("cuda", torch.bfloat16):
+            return torch.autograd.grad(loss, model.last.conv.weight)
+
+    x = torch.randn(2, 1, 64, 64, 64).cuda()
+    with hpkern.use_backend("auto"), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        assert_same_step(with_accelerated_copy(UNet().cuda()), step, 1e-3)
