@@ -4,12 +4,13 @@ import contextlib
 import copy
 import functools
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from hpkern._runtime import torch_compat
 from hpkern.bench.harness import Comparison, Contender, require_close
 from hpkern.bench.networks import Network
 from hpkern.nn.acceleration.accelerate import accelerate
@@ -32,9 +33,12 @@ def comparisons(
         raise TypeError(f"{network.name} must return a torch.nn.Module, got {type(stock).__name__}")
     channels_last = functools.partial(_channels_last, dims=len(network.shape) - 2)
     forms: dict[str, Form] = {"accelerated": _accelerated, "stock": lambda model: model}
-    forms["stock, channels-last"] = channels_last
+    with contextlib.suppress(RuntimeError), torch.no_grad():  # Its `forward` may need `.view`.
+        channels_last(copy.deepcopy(stock).to(device))(torch.randn(network.shape, device=device))
+        forms["stock, channels-last"] = channels_last
     if compiled:
-        forms["stock, compiled"] = lambda model: torch.compile(channels_last(model))
+        best_layout = forms.get("stock, channels-last", forms["stock"])
+        forms["stock, compiled"] = lambda model: torch.compile(best_layout(model))
     with contextlib.suppress(ValueError):  # It has no pooling or strided convolution.
         _swapped(copy.deepcopy(stock))
         forms["BPCA"] = _swapped
@@ -88,8 +92,10 @@ def _prepare(form: Form, stock: nn.Module, x: Tensor) -> list[Any]:
 def _outputs(model: Callable[..., Any], x: Tensor, dtype: torch.dtype) -> list[Tensor]:
     with torch.autocast(x.device.type, dtype, enabled=dtype != torch.float32):
         result = model(x)
-    parts = result.values() if isinstance(result, Mapping) else result
-    return [result] if isinstance(result, Tensor) else [p for p in parts if isinstance(p, Tensor)]
+    outputs = [each for each in torch_compat.pytree.tree_leaves(result) if isinstance(each, Tensor)]
+    if not outputs:
+        raise TypeError(f"the model must return tensors, got {type(result).__name__}")
+    return outputs
 
 
 def _train(model: Callable[..., Any], optimizer: Any, x: Tensor, dtype: torch.dtype) -> None:

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from torch import nn
 
 import hpkern
 from hpkern.bench import networks, unet
@@ -30,6 +31,27 @@ def test_a_users_own_network(tmp_path):
     ]
     assert saved["accelerated"] < 0.6 * saved["stock"]
     assert all(row["saved_bytes"] == 0 for row in inference) and plot.exists()
+
+
+class Awkward(nn.Module):
+    """It cannot be channels-last, and nests its output."""
+
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv2d(2, 4, 3)
+
+    def forward(self, x):
+        return {"scores": [self.conv(x).view(len(x), -1)]}
+
+
+def test_a_network_that_uses_view_and_nests_its_output():
+    training, _ = unet.comparisons(
+        networks.Network("own", Awkward, (2, 2, 8, 8)), "cpu", compiled=False
+    )
+    assert [each.name for each in training.contenders] == ["accelerated", "stock"]
+    model, optimizer, x = training.contenders[0].prepare(*training.checked_inputs())
+    training.contenders[0].function(model, optimizer, x)
+    assert optimizer.state[model.conv.weight]["momentum_buffer"].any()
 
 
 def test_nothing_is_timed_if_the_outputs_differ(monkeypatch):

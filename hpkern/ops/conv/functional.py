@@ -103,12 +103,22 @@ def select_backend(x: Tensor, weight: Tensor, options: Options, name: str | None
         return "reference"
     if x.dtype not in checks.DTYPES or checks.output_shape(x.shape, weight.shape, options) is None:
         return "reference"
-    if name == "auto" and not (
-        operators.is_faster(x, weight, options, backward=False)
-        or operators.is_faster(x, weight, options, backward=True)
-    ):
-        return "reference"
-    return name
+    # The operator chooses again when it runs. Choosing here too would make torch.compile guard on
+    # the choice, and compile again for most new sizes.
+    if name != "auto" or _has_dynamic_shape(x):
+        return name
+    forward = operators.is_faster(x, weight, options, backward=False)
+    return (
+        name if forward or operators.is_faster(x, weight, options, backward=True) else "reference"
+    )
+
+
+def _has_dynamic_shape(x: Tensor) -> bool:
+    if not torch.compiler.is_compiling():
+        return False
+    from torch.fx.experimental.symbolic_shapes import has_static_value  # slow to import
+
+    return not all(has_static_value(size) for size in x.shape)
 
 
 def autocast(

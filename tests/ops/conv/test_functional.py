@@ -141,6 +141,20 @@ def test_compiles_with_dynamic_shapes_and_exports_as_pytorchs():
     assert "hpkern" not in torch.export.export(Convolves(), (x, weight)).graph_module.code
 
 
+def test_one_compilation_serves_sizes_on_both_sides_of_the_rule():
+    weight = torch.randn(16, 16, 3, 3)
+    compiled = torch.compile(
+        lambda x: HF.conv2d(x, weight, padding=1, backend="auto"),
+        backend="eager",
+        fullgraph=True,
+        dynamic=True,
+    )
+    compiled(torch.randn(2, 16, 5, 6))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        x = torch.randn(2, 16, 130, 150)
+        assert torch.equal(compiled(x), HF.conv2d(x, weight, padding=1, backend="cpu"))
+
+
 @pytest.mark.parametrize(
     ("shape", "weight", "expected"),
     [
