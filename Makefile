@@ -39,7 +39,7 @@ lint: install
 docs: install
 	$(IN_VENV) mkdocs build
 
-install: $(VENV)/installed-recipes,dev
+install: $(VENV)/installed-recipes,slides,dev
 
 gpu-check:
 	$(PYTHON) -m tests.gpu_check $(ARGS)
@@ -52,7 +52,7 @@ $(VENV)/build-tools:
 	touch $@
 
 # The stem names the extras. Without isolation, build/ is reused and only changes are compiled.
-$(VENV)/installed-recipes $(VENV)/installed-recipes,dev: $(VENV)/installed-%: \
+$(VENV)/installed-recipes $(VENV)/installed-recipes,slides,dev: $(VENV)/installed-%: \
 		$(VENV)/build-tools pyproject.toml CMakeLists.txt $(wildcard csrc/*/*)
 	$(IN_VENV) python -m pip install --no-build-isolation --editable ".[$*]"
 	touch $@

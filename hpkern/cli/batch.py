@@ -117,6 +117,18 @@ def resumable() -> Iterator[None]:
         raise KeyboardInterrupt("Repeat the command with --resume to go on.") from None
 
 
+@contextlib.contextmanager
+def progress(path: Path) -> Iterator[Callable[[float], None]]:
+    """A bar for the work on one large file. Yields a function of the share that is done."""
+    from rich.console import Console
+    from rich.markup import escape
+    from rich.progress import Progress
+
+    with Progress(console=Console(stderr=True), refresh_per_second=2) as bar:
+        task = bar.add_task(escape(typer.format_filename(path.name)), total=1)
+        yield lambda share: bar.update(task, completed=share)
+
+
 def list_unused(named: Iterable[Path], used: Iterable[Path], reason: str) -> None:
     """List the files in the `named` folders that are not `used`, each with the `reason`."""
     for path in unused_files(named, used):
@@ -159,7 +171,12 @@ def flat_targets(
 
 
 def nested_targets(
-    named: Sequence[Path], inputs: Sequence[Path], out: Path, suffix: str, reserved: str
+    named: Sequence[Path],
+    inputs: Sequence[Path],
+    out: Path,
+    suffix: str,
+    reserved: str,
+    stem: Callable[[Path], str] = lambda path: path.stem,
 ) -> dict[Path, Path]:
     """A file below `out` for each input, which keeps its place below the `named` folder it is in.
 
@@ -167,6 +184,7 @@ def nested_targets(
         named: The files and folders on the command line.
         inputs: The files that were found in them.
         reserved: A stem that no result gets, because the command uses it for another file.
+        stem: Gives the name of an input's result, without the suffix.
     """
     roots = list(dict.fromkeys(map(_absolute, named)))
     ends = dict(zip(roots, _distinct_ends(roots), strict=True))
@@ -180,7 +198,8 @@ def nested_targets(
     taken, targets = {reserved}, {}
     # Inputs that have the suffix already choose first, so that they keep their names.
     for path, place in sorted(places.values(), key=lambda pair: pair[1].suffix != suffix):
-        targets[path] = out / (_take_name(taken, str(place.with_suffix("")), str(place)) + suffix)
+        name = _take_name(taken, str(place.with_name(stem(place))), str(place))
+        targets[path] = out / (name + suffix)
     return {path: targets[path] for path, _ in places.values()}
 
 

@@ -15,6 +15,7 @@ EXTRAS = {
         *("skimage", "sklearn", "timm", "torchvision", "yaml", "zlib_ng", "pydantic_core"),
         "SimpleITK",
     ),
+    "slides": ("openslide", "openslide_bin", "simplejpeg"),
     "nnunet": ("dynamic_network_architectures", "nnunetv2"),
 }
 """The modules that each extra of pyproject.toml installs. A test keeps the two in step."""

@@ -1,6 +1,7 @@
 """`hpkern stain`."""
 
 import functools
+import itertools
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -14,6 +15,7 @@ app = typer.Typer(no_args_is_help=True, help="Work with stained histology images
 _MAX_SHEET_ROWS = 200
 _NORMALIZERS = {
     "macenko": "Macenko",
+    "vahadane": "Vahadane",
     "reinhard": "Reinhard",
     "lut": "LUT",
     "network": "Network",
@@ -72,28 +74,32 @@ def jitter(
 @app.command()
 @batch.resumable()
 def normalize(
-    images: Annotated[list[Path], typer.Argument(help="Image files, or folders of them.")],
+    images: Annotated[list[Path], typer.Argument(help="Images or slides, or folders of them.")],
     out: Annotated[
-        Path, typer.Option(help="The folder that gets a PNG for each image, and before-after.png.")
+        Path,
+        typer.Option(
+            help="The folder that gets a PNG for each image, an OME-TIFF for each slide, and "
+            "pictures of them before and after."
+        ),
     ],
     method: Annotated[
-        Literal["macenko", "reinhard", "lut", "network", "grayscale"] | None,
+        Literal["macenko", "vahadane", "reinhard", "lut", "network", "grayscale"] | None,
         typer.Option(help="The kind of normaliser to fit.", show_default="macenko"),
     ] = None,
     template: Annotated[
         list[Path] | None,
         typer.Option(
-            help="An image, or a folder of images, with the colours that you want. "
-            "Without one, macenko uses its standard stains."
+            help="An image or a slide, or a folder of them, with the colours that you want. "
+            "Without one, macenko and vahadane use the standard H&E stains."
         ),
     ] = None,
     one_slide: Annotated[
         bool | None,
         typer.Option(
             "--one-slide/--each-image",
-            help="Measure all the images together, so that tiles of one slide show no seams, or "
-            "measure each on its own. The default is each on its own, unless the normaliser "
-            "from --load has measured a slide.",
+            help="Measure all the inputs together, so that tiles of one slide show no seams, or "
+            "measure each on its own. The default is each on its own, but images take the map "
+            "from --load if that has measured a slide.",
         ),
     ] = None,
     save: Annotated[
@@ -110,12 +116,19 @@ def normalize(
     seed: Annotated[
         int, typer.Option(min=0, max=2**32, help="The seed for training the network.")
     ] = 0,
+    compression: Annotated[
+        Literal["jpeg", "deflate"] | None,
+        typer.Option(
+            help="How to store a slide. deflate loses nothing, and is several times as large.",
+            show_default="deflate if the slide was stored without loss, else jpeg",
+        ),
+    ] = None,
     device: Annotated[str, typer.Option(help="Where to compute: cpu, cuda or cuda:N.")] = "cpu",
     shard: Shard = None,
     resume: Resume = False,
     overwrite: Overwrite = False,
 ) -> None:
-    """Give images the staining of a template, and write a before-and-after sheet."""
+    """Give images or whole slides the staining of a template."""
     job = batch.Batch(shard, resume, overwrite)
     _check_choice(method, template, load, steps)
     if save and save.suffix.lower() == ".png":
@@ -128,19 +141,23 @@ def normalize(
     from hpkern import stain
     from hpkern.bench.report import usable_device
     from hpkern.cli import stain_files
-    from hpkern.data.images import find_images
+    from hpkern.data.slides.finding import find_images_and_slides
     from hpkern.data.tensor_files import save_tensors
 
-    where, templates = usable_device(device), find_images(template or [])
+    where = usable_device(device)
     if device == "cuda":
         where = torch.device(chosen_device(cpu=False))
     if save and (job.rank > 0 or (resume and save.exists())):
         save = None
-    targets, sheet = stain_files.plan(images, out), job.summary(out / stain_files.SHEET_NAME)
-    inputs = [*targets, *templates, *filter(None, [load])]
-    results = {path: [target] for path, target in targets.items()}
-    paths, outputs = job.plan(results, inputs, [sheet, *filter(None, [save])])
-    batch.list_unused([*images, *(template or [])], inputs, "it is not an image")
+    found, templates = find_images_and_slides(images), find_images_and_slides(template or [])
+    results = stain_files.plan(images, found, out)
+    sheet = job.summary(out / stain_files.SHEET_NAME)
+    inputs = [*itertools.chain(*found, *templates), *filter(None, [load])]
+    summaries = filter(None, [sheet if found.images else None, save])
+    paths, outputs = job.plan(results, inputs, summaries)
+    batch.list_unused([*images, *(template or [])], inputs, "it is not an image or a slide")
+    slides = {path: results[path] for path in paths if path in found.slides}
+    pngs = {path: results[path][0] for path in paths if path not in slides}
 
     console = Console(stderr=True)
     with Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=console) as bar:
@@ -151,23 +168,31 @@ def normalize(
             options = {} if steps is None else {"steps": steps}
             normalizer = getattr(stain, _NORMALIZERS[method or "macenko"])(**options)
             fitting = bar.add_task("Fitting", total=None)
-            template_images = (stain_files.load_image(path, where) for path in templates)
-            normalizer.fit(template_images if templates else None)
+            tiles = stain_files.tiles_of([*templates.images, *templates.slides], templates, where)
+            normalizer.fit(tiles if template else None)
             bar.remove_task(fitting)
         if one_slide is not None:
-            tiles = stain_files.readable_images(bar.track(targets, description="Measuring"), where)
+            measured = bar.track(results, description="Measuring")
+            tiles = stain_files.tiles_of(measured, found, where, skip_bad=True)
             normalizer.fit_source(tiles if one_slide else None)
         if save:
             outputs.write(save, functools.partial(save_tensors, normalizer.state_dict()))
-        outcomes = stain_files.normalize_files(
-            normalizer, {p: targets[p] for p in paths}, where, outputs
-        )
-        done = list(bar.track(outcomes, len(paths), description="Normalising"))
+        outcomes = stain_files.normalize_files(normalizer, pngs, where, outputs)
+        done = list(bar.track(outcomes, len(pngs), description="Normalising")) if pngs else []
 
-    typer.echo(f"{type(normalizer).__name__}({normalizer.extra_repr()})")
+    if pngs:
+        typer.echo(f"{type(normalizer).__name__}({normalizer.extra_repr()})")
     if save:
         typer.echo(f"Wrote {save}")
-    stain_files.report(done, targets, sheet, outputs)
+    failures = stain_files.report(done, pngs, sheet, outputs) if pngs else 0
+    if slides:
+        from hpkern.cli.stain_slides import normalize_slides
+
+        failed = normalize_slides(normalizer, bool(one_slide), slides, outputs, compression, where)
+        typer.echo(f"Wrote {len(slides) - failed} of {len(slides)} slides to {out}")
+        failures += failed
+    if failures:
+        raise typer.Exit(1)
 
 
 def _check_choice(

@@ -16,7 +16,8 @@ from torch import Tensor
 from hpkern._files import Outputs
 from hpkern.cli import batch
 from hpkern.cli.errors import describe
-from hpkern.data.images import find_images, read_image
+from hpkern.data.images import read_image
+from hpkern.data.slides.finding import Found, stem_of
 from hpkern.data.tensor_files import load_tensors
 from hpkern.stain import tissue
 from hpkern.stain.normalizer import Normalizer
@@ -24,6 +25,7 @@ from hpkern.stain.sheet import before_and_after, thumbnail
 
 SHEET_NAME = "before-after.png"
 
+_SLIDE_ENDINGS = (".ome.tiff", ".before-after.png")
 _SHEET_PAIRS, _SHEET_SIZE = 24, 192
 _MAX_THREADS = 8  # each holds an image and its result
 _FILES_IN_FLIGHT = 256
@@ -39,34 +41,54 @@ class Outcome:
     thumbnails: tuple[Image.Image, ...] = ()
 
 
-def plan(named: Sequence[Path], out: Path) -> dict[Path, Path]:
-    """Each image's PNG in `out`. The tree below a folder is kept."""
+def plan(named: Sequence[Path], found: Found, out: Path) -> dict[Path, list[Path]]:
+    """Each image's PNG in `out`, then each slide's files. The tree below a folder is kept."""
+    if out.is_dir():
+        _refuse_inputs_in(out, named, [*found.images, *found.slides])
+    pngs = batch.nested_targets(named, found.images, out, ".png", Path(SHEET_NAME).stem)
+    results = {path: [target] for path, target in pngs.items()}
+    if found.slides:
+        from hpkern.cli.slides import results_of
+
+        stems = batch.nested_targets(named, found.slides, out, "", "", stem_of)
+        results |= {path: results_of(path, stem, _SLIDE_ENDINGS) for path, stem in stems.items()}
+    return results
+
+
+def _refuse_inputs_in(out: Path, named: Sequence[Path], inputs: Sequence[Path]) -> None:
+    place = out.resolve()
     for folder in filter(Path.is_dir, named):
-        if out.is_dir() and out.resolve().is_relative_to(folder.resolve()):
-            _refuse_images_in(out, folder)
-    return batch.nested_targets(named, find_images(named), out, ".png", Path(SHEET_NAME).stem)
-
-
-def _refuse_images_in(out: Path, folder: Path) -> None:
-    if any(path.resolve().is_relative_to(out.resolve()) for path in find_images([folder])):
-        raise ValueError(
-            f"--out {out} holds images that are inputs too, as part of {folder}; "
-            "choose a folder outside it"
-        )
+        own = (path for path in inputs if path.is_relative_to(folder))
+        is_inside = place.is_relative_to(folder.resolve())
+        if is_inside and any(path.resolve().is_relative_to(place) for path in own):
+            raise ValueError(
+                f"--out {out} holds images that are inputs too, as part of {folder}; "
+                "choose a folder outside it"
+            )
 
 
 def load_image(path: Path, device: torch.device) -> Tensor:
     return torch.from_numpy(read_image(path)).to(device).movedim(-1, 0)
 
 
-def readable_images(paths: Iterable[Path], device: torch.device) -> Iterator[Tensor]:
-    """Files that cannot be read are left out here, and listed after `normalize_files`."""
+def tiles_of(
+    paths: Iterable[Path], found: Found, device: torch.device, skip_bad: bool = False
+) -> Iterator[Tensor]:
+    """Each image, and a sample of each slide. What `skip_bad` leaves out is listed in its turn."""
+    slides = set(found.slides)
     for path in paths:
         try:
-            image = load_image(path, device)
+            if path in slides:
+                from hpkern.cli.stain_slides import tissue_of
+
+                tiles = tissue_of(path, device)
+            else:
+                tiles = [load_image(path, device)]
         except Exception:
-            continue
-        yield image
+            if skip_bad:
+                continue
+            raise
+        yield from tiles
 
 
 def load_normalizer(path: Path) -> Normalizer:
@@ -111,14 +133,17 @@ def normalize_files(
 
 
 def _why_unchanged(normalizer: Normalizer, image: Tensor) -> str:
-    is_foreign = tissue.judge(image[None], normalizer.staining).foreign[0]
+    return unchanged_because(normalizer, tissue.judge(image[None], normalizer.staining).foreign[0])
+
+
+def unchanged_because(normalizer: Normalizer, is_foreign: bool) -> str:
     return f"Mostly blood or not {normalizer.staining.name}" if is_foreign else "Blank"
 
 
 def report(
     outcomes: Sequence[Outcome], targets: dict[Path, Path], sheet: Path, outputs: Outputs
-) -> None:
-    """Print what happened and write the sheet. Any failed file fails the command."""
+) -> int:
+    """Print what happened and write the sheet. Return how many files failed."""
     pairs = []
     for each in outcomes:
         if each.error:
@@ -133,5 +158,4 @@ def report(
     if pairs:
         outputs.write(sheet, before_and_after(pairs, _SHEET_SIZE).save)
         typer.echo(f"Wrote {sheet}")
-    if written < len(outcomes):
-        raise typer.Exit(1)
+    return len(outcomes) - written

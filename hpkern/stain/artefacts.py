@@ -81,9 +81,17 @@ def tinted_glass(flat: np.ndarray, staining: Staining) -> np.ndarray | None:
     """The usual one of the `flat_colours`, if it is glass that would pass for stained tissue."""
     if len(flat) == 0 or flat[:, 1].min() >= GLASS_LEVEL:
         return None
-    red, green, blue = colour = np.median(flat, 0)
-    is_faint = (red + blue) / 2 - green <= _MAX_GLASS_TINT and abs(red - blue) <= _MAX_GLASS_WARMTH
-    return colour if is_faint and staining.touches(colour) else None
+    colour = np.median(flat, 0)
+    return colour if could_be_glass(colour) and staining.touches(colour) else None
+
+
+def could_be_glass(colours: np.ndarray) -> np.ndarray:
+    """Which of (..., 3) levels are pale and faint enough."""
+    red, green, blue = np.moveaxis(colours.astype(np.float32), -1, 0)
+    is_faint = ((red + blue) / 2 - green <= _MAX_GLASS_TINT) & (
+        abs(red - blue) <= _MAX_GLASS_WARMTH
+    )
+    return is_faint & (green >= _MIN_GLASS_GREEN)
 
 
 def glass_weights(images: Tensor, glass: np.ndarray) -> Tensor:

@@ -10,6 +10,7 @@ from hpkern.stain.jitter import HEDJitter
 
 _GAP, _CAPTION = 4, 22  # pixels
 _PAIRS_PER_ROW = 3
+_SLIDE_SIZE = 512
 
 Entry = tuple[str, Sequence[Image.Image]]  # a caption, and the pictures above it
 
@@ -36,6 +37,22 @@ def before_and_after(pairs: Sequence[Entry], size: int) -> Image.Image:
     """Named pairs of thumbnails."""
     rows = [pairs[first : first + _PAIRS_PER_ROW] for first in range(0, len(pairs), _PAIRS_PER_ROW)]
     return _sheet([("before | after", 2)] * len(rows[0]), rows, size)
+
+
+def slide_before_and_after(pairs: Sequence[Sequence[Image.Image]]) -> Image.Image:
+    """A pair of the whole slide, and then pairs of its tiles."""
+    whole, *tiles = pairs
+    rows = [[("", [thumbnail(np.asarray(each), _SLIDE_SIZE) for each in whole])]]
+    if tiles:
+        strips = [np.hstack([_padded(pair[side]) for pair in tiles]) for side in range(2)]
+        rows.append([("at full resolution", [*map(Image.fromarray, strips)])])
+    return _sheet([("before | after", 2)], rows, _SLIDE_SIZE)
+
+
+def _padded(tile: Image.Image) -> np.ndarray:
+    padded = Image.new("RGB", (_SLIDE_SIZE // 2, _SLIDE_SIZE // 2), "white")
+    padded.paste(tile.crop((0, 0, min(tile.width, padded.width - _GAP), tile.height)))
+    return np.asarray(padded)
 
 
 def thumbnail(array: np.ndarray, size: int) -> Image.Image:

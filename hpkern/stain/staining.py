@@ -186,7 +186,7 @@ H_DAB = Staining(
 
 # Tissue in any staining, after its glass has been made white. It may be very pale, as fat is.
 ANY_TISSUE = _gamut(
-    _at_least(0.5, -1, 0.5, 3),
+    _at_least(0.5, -1, 0.5, 4),
     _NOT_GREEN_OR_YELLOW,
     _at_least(1, -0.6, -0.25, -22),
     _at_least(0, -1, 0, -244),

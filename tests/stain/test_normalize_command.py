@@ -9,8 +9,10 @@ from PIL import Image
 
 from hpkern import stain
 from hpkern.bench.normalizers import template, tissue
-from hpkern.cli.stain_files import SHEET_NAME, plan
+from hpkern.cli import stain_files
+from hpkern.cli.stain_files import SHEET_NAME
 from hpkern.data.images import read_image
+from hpkern.data.slides.finding import find_images_and_slides
 from tests.commands import invoke
 from tests.stain.images import h_dab
 
@@ -25,6 +27,11 @@ def contents(folder):
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
 
 
+def plan(named, out):
+    results = stain_files.plan(named, find_images_and_slides(named), out)
+    return {path: target for path, [target] in results.items()}
+
+
 def normalize(line):
     return invoke(f"stain normalize {line}")
 
@@ -37,7 +44,9 @@ def tiles(tmp_path, monkeypatch):
         save(tissue((1, 40, 48), strengths=(1 + index / 2, 1))[0], name)
 
 
-@pytest.mark.parametrize("kind", [stain.Macenko, stain.Reinhard, stain.LUT, stain.Grayscale])
+@pytest.mark.parametrize(
+    "kind", [stain.Macenko, stain.Vahadane, stain.Reinhard, stain.LUT, stain.Grayscale]
+)
 def test_results_are_the_librarys(kind):
     options = "" if kind is stain.Grayscale else "--template template.png"
     result = normalize(f"tiles --out out --method {kind.__name__.lower()} {options}")

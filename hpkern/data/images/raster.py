@@ -48,6 +48,13 @@ class Raster(NamedTuple):
         image.info["icc_profile"] = self.profile
         return image
 
+    def on_white(self) -> np.ndarray:
+        """H×W×3 uint8: the RGB `picture`, with white behind what is transparent."""
+        image = self.picture()
+        if image.mode == "RGBA":
+            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
+        return np.array(image.convert("RGB"))
+
     def nonzero(self) -> np.ndarray:
         """H×W bool, upright: where a value is above zero and not transparent."""
         if self.is_inverted:
@@ -77,12 +84,12 @@ def _to_eight_bits(values: np.ndarray, bits: int | None, depths: tuple[int, ...]
     if values.dtype.kind == "f":
         return np.rint(255 * values).astype(np.uint8)
     values = values.astype(np.uint16)
-    bits = bits or _bits_in_use(values, depths)
+    bits = bits or bits_in_use(values, depths)
     levels = values >> (bits - 8) if bits >= 8 else values * 255 // (2**bits - 1)
     return levels.clip(max=255).astype(np.uint8)
 
 
-def _bits_in_use(values: np.ndarray, depths: tuple[int, ...]) -> int:
+def bits_in_use(values: np.ndarray, depths: tuple[int, ...] = _CAMERA_BITS) -> int:
     """Cameras store 8 to 14 bits in 16, which would look black, and seldom say so.
 
     These are the fewest that hold all but a few pixels, since hot pixels may be at any level.

@@ -26,7 +26,7 @@ def read_tiff(file: IO[bytes]) -> Raster | None:
         if page.photometric > PHOTOMETRIC.RGB:
             return None
         _check_whole(tiff, series)
-        values = series.asarray()
+        values, pixels = series.asarray(), next(iter(ome_pixels(tiff)), {})
         plane = [series.axes.index(axis) for axis in "YX"]
         values = np.moveaxis(values, plane, [0, 1]).reshape(*np.take(series.shape, plane), -1)
         has_alpha = any(each in _ALPHAS for each in page.extrasamples[:1])
@@ -34,13 +34,13 @@ def read_tiff(file: IO[bytes]) -> Raster | None:
             count = 3 if page.photometric == PHOTOMETRIC.RGB else 1
             colours, alpha = values[..., :count], values[..., count : count + 1]
         else:
-            colours, alpha = values[..., _rgb_order(tiff, values.shape[2])], None
+            colours, alpha = values[..., rgb_order(tiff, pixels, values.shape[2])], None
         return Raster(
             colours,
             alpha if has_alpha else None,
             is_premultiplied=EXTRASAMPLE.ASSOCALPHA in page.extrasamples,
             is_inverted=page.photometric == PHOTOMETRIC.MINISWHITE,
-            bits=_stated_bits(tiff, page, values.dtype),
+            bits=stated_bits(page, pixels),
             orientation=int(page.tags.valueof("Orientation", 1)),
             profile=page.iccprofile,
         )
@@ -79,11 +79,11 @@ def _check_whole(tiff: tifffile.TiffFile, series: Any) -> None:
             raise ValueError("it is truncated or damaged")
 
 
-def _rgb_order(tiff: tifffile.TiffFile, channels: int) -> list[int]:
+def rgb_order(tiff: tifffile.TiffFile, pixels: dict[str, Any], channels: int) -> list[int]:
     """Which channel is red, green and blue. Viewers show unnamed channels in that order."""
     if channels == 1:
         return [0]
-    shown = _channel_colours(tiff) or list(range(channels))
+    shown = _channel_colours(tiff, pixels) or list(range(channels))
     if sorted(shown) != [0, 1, 2] or channels != 3:
         raise ValueError(
             f"its {channels} channels are not red, green and blue; save it as a grey or RGB picture"
@@ -91,39 +91,41 @@ def _rgb_order(tiff: tifffile.TiffFile, channels: int) -> list[int]:
     return [shown.index(each) for each in range(3)]
 
 
-def _channel_colours(tiff: tifffile.TiffFile) -> list[int]:
+def _channel_colours(tiff: tifffile.TiffFile, pixels: dict[str, Any]) -> list[int]:
     """For each channel 0 if the file calls it red, 1 if green, 2 if blue, and otherwise -1."""
-    channels = _as_list(_ome_pixels(tiff).get("Channel", []))
+    channels = as_list(pixels.get("Channel", []))
     named = [_RGB_NAMES.get(str(each.get("Name")).lower(), -1) for each in channels]
     if named and -1 not in named:
         return named
     # OME packs a colour as the bytes R, G, B and A. ImageJ keeps a (3, 256) table for each channel.
     colours = [
         list((int(each["Color"]) % 2**32).to_bytes(4)[:3]) for each in channels if "Color" in each
-    ] or [table[:, -1] for table in _as_list((tiff.imagej_metadata or {}).get("LUTs", []))]
+    ] or [table[:, -1] for table in as_list((tiff.imagej_metadata or {}).get("LUTs", []))]
     if all(min(each) == max(each) for each in colours):  # white is the default, and says nothing
         return []
     return [int(np.argmax(each)) if np.count_nonzero(each) == 1 else -1 for each in colours]
 
 
-def _stated_bits(tiff: tifffile.TiffFile, page: Any, dtype: np.dtype) -> int | None:
+def stated_bits(page: Any, pixels: dict[str, Any]) -> int | None:
     """Writers fill in the type's own width by default, so only a smaller depth tells anything."""
-    width = 8 * dtype.itemsize
+    width = 8 * page.dtype.itemsize
     if page.bitspersample < width:
         return int(page.bitspersample)
     top = int(np.max(page.tags.valueof("MaxSampleValue", 0)))
     stated = [
-        int(_ome_pixels(tiff).get("SignificantBits", 0)),
+        int(pixels.get("SignificantBits", 0)),
         top.bit_length() if top & (top + 1) == 0 else 0,  # some writers give the brightest pixel
     ]
     return next((bits for bits in stated if 8 <= bits < width), None)
 
 
-def _ome_pixels(tiff: tifffile.TiffFile) -> dict[str, Any]:
+def ome_pixels(tiff: tifffile.TiffFile) -> list[dict[str, Any]]:
+    """The `Pixels` element of each image in the OME metadata."""
     if not tiff.ome_metadata:
-        return {}
-    return _as_list(tifffile.xml2dict(tiff.ome_metadata)["OME"]["Image"])[0]["Pixels"]
+        return []
+    images = tifffile.xml2dict(tiff.ome_metadata)["OME"].get("Image", [])
+    return [each["Pixels"] for each in as_list(images)]
 
 
-def _as_list(value: Any) -> list[Any]:
+def as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
