@@ -15,9 +15,9 @@ from hpkern.stain.staining import ANY_TISSUE
 from hpkern.stain.tissue import GLASS_FILL, measuring_backend
 
 _POINTS_PER_TILE = 8  # Along a side, in the overview.
-_MAX_OVERVIEW_PIXELS = 1 << 24
 _MIN_GLASS_SHARE = 0.02
 
+_SEARCH_PIXELS, _MAX_SEARCHED_LEVEL = 1 << 21, 1 << 26  # Of a sample's overview, and of its level.
 _MIN_SAMPLED_SHARE = 0.1
 _MIN_CONTRAST = 5  # The deviation of green in tissue, in levels. Glass and ink are flat.
 _GLASS_TILES = 4  # They show the colour of the glass, and what is bright on this slide.
@@ -33,13 +33,16 @@ def tile_grid(slide: Slide, extent: tuple[float, float]) -> tuple[int, int]:
     return math.ceil(slide.height / extent[1]), math.ceil(slide.width / extent[0])
 
 
-def tissue_shares(slide: Slide, extent: tuple[float, float]) -> tuple[np.ndarray, Image.Image]:
+def tissue_shares(
+    slide: Slide, extent: tuple[float, float], max_pixels: int = 1 << 24
+) -> tuple[np.ndarray, Image.Image]:
     """The share of tissue in each tile of a grid, as (rows, columns); and the slide's overview.
 
     Args:
         extent: A tile's width and height, in pixels at full resolution.
+        max_pixels: Of the overview.
     """
-    overview, downsample = slide.overview(_overview_downsample(slide, min(extent)))
+    overview, downsample = slide.overview(_overview_downsample(slide, min(extent), max_pixels))
     _check_brightfield(slide, overview)
     rows, columns = tile_grid(slide, extent)
     covered = 0, 0, columns * extent[0] / downsample, rows * extent[1] / downsample
@@ -76,18 +79,18 @@ def _shuffled_tiles(slide: Slide) -> Iterator[np.ndarray]:
     """Where a coarse level shows the tissue at little cost, only the tiles that have some."""
     side = slide.tile_side // 2
     rows, columns = tile_grid(slide, (side, side))
-    level = slide.reader.levels[slide.level_for(_overview_downsample(slide, side))]
+    level = slide.reader.levels[slide.level_for(_overview_downsample(slide, side, _SEARCH_PIXELS))]
     places = np.arange(rows * columns)
-    if level.downsample > 1 and level.width * level.height <= 4 * _MAX_OVERVIEW_PIXELS:
-        places = np.flatnonzero(tissue_shares(slide, (side, side))[0])
+    if level.downsample > 1 and level.width * level.height <= _MAX_SEARCHED_LEVEL:
+        places = np.flatnonzero(tissue_shares(slide, (side, side), _SEARCH_PIXELS)[0])
     for place in np.random.default_rng(0).permutation(places).tolist():
         x, y = place % columns * side, place // columns * side
         yield slide.read(x, y, min(side, slide.width - x), min(side, slide.height - y))
 
 
-def _overview_downsample(slide: Slide, side: float) -> float:
+def _overview_downsample(slide: Slide, side: float, max_pixels: int) -> float:
     """The overview may be up to twice as fine as is asked for."""
-    least = 2 * math.sqrt(slide.width * slide.height / _MAX_OVERVIEW_PIXELS)
+    least = 2 * math.sqrt(slide.width * slide.height / max_pixels)
     return max(side / _POINTS_PER_TILE, least)
 
 

@@ -201,7 +201,7 @@ KINDS = {
     "ycbcr-2000.svs": (functools.partial(aperio, codec=33003), PIXEL_SIZE, 3),
     "rgb-2000.svs": (functools.partial(aperio, codec=33005), PIXEL_SIZE, 2),
     "philips.tiff": (philips, PIXEL_SIZE, 3),
-    "hamamatsu.ndpi": (hamamatsu, PIXEL_SIZE, 2),
+    "hamamatsu.ndpi": (hamamatsu, PIXEL_SIZE, 3),
     "level.dcm": (dicom, None, 0),
     "no-size.ome.tif": (functools.partial(ome, metadata={}, compression="zlib"), None, 0),
     "nanometres.ome.tif": (functools.partial(ome, metadata=_NANOMETRES), PIXEL_SIZE, 0),
