@@ -18,7 +18,7 @@ def demo(
     steps: Annotated[
         int,
         typer.Option(min=1, max=10_000, help="Optimiser steps for each of the three trainings."),
-    ] = 150,
+    ] = 200,
     overwrite: Overwrite = False,
 ) -> None:
     """Train a U-Net on a brain, on the CPU: as it is, accelerated, and with BPCA pooling."""

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 from pathlib import Path
+from typing import Any
 
 from hpkern._files import PLOT_SUFFIXES, Outputs, check_suffix
 from hpkern.bench import pool, report
@@ -13,12 +14,16 @@ from hpkern.recipes.segmentation.settings import Settings
 from hpkern.recipes.segmentation.train import train
 
 TIMED = pool.Problem((1, 32, 80, 96, 112))
+# The recipe's default network. With the preset's batch norm, rounding alone moves Dice by 0.05.
+_NETWORK: dict[str, Any] = {"norm": "group", "width": 16, "learning_rate": 2e-3}
 
 
 def run(picture: Path, steps: int, overwrite: bool) -> None:
     check_suffix(picture, PLOT_SUFFIXES)
     outputs = Outputs([picture], overwrite=overwrite)
-    settings = Settings.combine("quick", steps=steps, compare_stock=True, accelerator="cpu")
+    settings = Settings.combine(
+        "quick", steps=steps, compare_stock=True, accelerator="cpu", **_NETWORK
+    )
     folder = _free_folder(picture, settings)
     print("Training a U-Net as it is, after accelerate, and after swap_pooling too")
     figure = pictures(train(settings, folder), folder)
