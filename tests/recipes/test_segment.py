@@ -81,6 +81,15 @@ def test_ct_is_told_by_the_flag_the_name_or_the_values(tmp_path, names, modality
         assert loaded.segmenter.channels[0].window == pytest.approx((-1000, 440), abs=15)
 
 
+def test_the_background_starts_ahead_only_where_it_is_common(tmp_path):
+    settings = Settings(data=write_set(tmp_path))
+    assert data.load(settings).background_lead == pytest.approx(np.log(9 * 2), abs=0.1)
+    assert data.load(settings, run_format=1).background_lead == 0
+    for path in (tmp_path / "labelsTr").iterdir():
+        save(path, np.ones((24, 24, 20), np.uint8), nib.load(path).affine)
+    assert data.load(settings).background_lead == 0
+
+
 def test_padding_and_the_way_channels_are_given_change_nothing(run, tmp_path):
     ct, outline, truth = scan(9)
     padded = ct.with_values(ct.values.where(ct.values > -1024, -3024))

@@ -1,6 +1,8 @@
 """The cases of a segmentation run, and the random patches that it trains on."""
 
 import functools
+import math
+import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -25,6 +27,7 @@ from hpkern.recipes.segmentation.settings import Settings
 # The slabs are coronal, because a left and a right one would mirror each other.
 _MNI152_SLABS = {"train": [(24, 72), (136, 210)], "validation": [(72, 104)], "test": [(104, 136)]}
 _CENTRES_PER_CLASS = 2000
+_MIN_LABELLED_SHARE = 0.1  # patches are drawn around labels, so they hold more than the scans do
 
 
 class Slab(NamedTuple):
@@ -52,6 +55,8 @@ class Data:
     contents: Contents
     skipped: Sequence[Path] = ()
     notes: Sequence[str] = ()
+    background_lead: float = 0
+    """How far the background's score starts above the others."""
 
 
 def load(settings: Settings, run_format: int = FORMAT) -> Data:
@@ -63,10 +68,12 @@ def load(settings: Settings, run_format: int = FORMAT) -> Data:
     survey = check_volumes(found, need_labels=True, allow_channels=True, measure=measure)
     parts = split_volumes(found, settings.seed, settings.validation_share, settings.test_share)
     segmenter = _segmenter(settings, survey, run_format)
+    lead = 0.0
     if run_format > 1:
         training = [survey.measures[case.name] for case in parts["train"]]
         channels = fit_channels(training, found.channel_names, settings.modality)
         segmenter = replace(segmenter, channels=channels, ignore_label=found.ignore_label)
+        lead = _background_lead(training, len(survey.label_ids))
     for name, grid in survey.grids.items():
         try:
             segmenter.working_grid(grid)
@@ -76,7 +83,16 @@ def load(settings: Settings, run_format: int = FORMAT) -> Data:
     histograms = [survey.measures[case.name].histograms for case in found.cases]
     seen = Seen.of(list(survey.grids.values()), histograms)
     notes = [*survey.notes, describe(segmenter.channels)]
-    return Data(parts, names, segmenter, seen, survey.contents, found.skipped, notes)
+    return Data(parts, names, segmenter, seen, survey.contents, found.skipped, notes, lead)
+
+
+def _background_lead(training: Sequence[CaseValues], labels: int) -> float:
+    """The log odds of the background against one label.
+
+    A network that must first learn how rare the labels are often loses a small one for good.
+    """
+    share = max(_MIN_LABELLED_SHARE, statistics.fmean(case.labelled_share for case in training))
+    return math.log(max(1, (1 - share) / share * labels))
 
 
 def _segmenter(settings: Settings, survey: Survey, run_format: int) -> Segmenter:

@@ -50,15 +50,17 @@ class CaseValues:
     histograms: list[Histogram]
     labelled: np.ndarray
     """(C, n): the values of some of the labelled voxels."""
+    labelled_share: float
 
     @classmethod
     def of(cls, image: Volume, labels: Volume, ignore_label: int | None) -> "CaseValues":
         ids = labels.values.numpy().ravel()
         places = np.flatnonzero((ids > 0) & (ids != (ignore_label or 0)))
+        labelled_share = len(places) / max(1, len(places) + int(np.count_nonzero(ids == 0)))
         if len(places) > _LABELLED_SAMPLES:
             places = np.random.default_rng(0).choice(places, _LABELLED_SAMPLES)
         labelled = image.channels.flatten(1).numpy()[:, places]
-        return cls([Histogram.of(channel) for channel in image.channels], labelled)
+        return cls([Histogram.of(channel) for channel in image.channels], labelled, labelled_share)
 
 
 def fit_channels(

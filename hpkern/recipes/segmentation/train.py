@@ -41,6 +41,8 @@ class Segmentation(Task):
         super().__init__(
             unet(classes, settings.width, settings.norm, arm.pool, channels, arm.accelerated)
         )
+        assert self.network.final_conv.bias is not None
+        self.network.final_conv.bias.data[0] += data.background_lead
         self.settings, self.data, self.segmenter = settings, data, data.segmenter
         self.loss = DiceCELoss(
             ignore_index=None if data.segmenter.ignore_label is None else classes
