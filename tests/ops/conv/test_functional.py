@@ -8,7 +8,7 @@ from torch.testing import assert_close
 import hpkern
 from hpkern import functional as HF
 from hpkern.ops.conv import operators
-from hpkern.ops.conv.functional import Options, select_backend
+from hpkern.ops.conv.functional import Options, convolution_backward, select_backend
 
 SAME = Options((1, 1, 1), (1, 1, 1), (1, 1, 1), False, (0, 0, 0), 1)
 
@@ -174,3 +174,15 @@ def test_one_tap_goes_to_the_kernels_only_to_spare_fresh_memory(side, expected):
     x = torch.empty(2, 32, side, side, side, device="meta")
     weight, options = torch.empty(14, 32, 1, 1, 1, device="meta"), SAME._replace(padding=(0, 0, 0))
     assert select_backend(x, weight, options, "auto") == expected
+
+
+def test_onednn_gets_no_bfloat16_map_that_is_thinner_than_its_kernel():
+    x, weight = torch.randn(2, 4, 2, 6, 7).bfloat16(), torch.randn(6, 4, 3, 3, 3).bfloat16()
+    with torch.profiler.profile(record_shapes=True) as profile:
+        y = HF.conv3d(x, weight.requires_grad_(), padding=1, backend="reference")
+        (expected,) = torch.autograd.grad(y, weight, y)
+        with torch.no_grad():
+            _, grad, _ = convolution_backward(y, x, weight, SAME, (False, True, False), "reference")
+    calls = [each for each in profile.events() if each.name == "aten::convolution_backward"]
+    assert [each.input_dtypes[0] for each in calls] == ["float", "float"]
+    assert y.dtype == grad.dtype == torch.bfloat16 and torch.equal(grad, expected)
