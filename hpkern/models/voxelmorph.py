@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from hpkern.models import convolutions
 from hpkern.nn.pooling import BPCAPool3d, BPCAUnpool3d
 from hpkern.ops.bpca.functional import Basis
+from hpkern.ops.conv.functional import conv3d
 from hpkern.ops.spatial.functional import compose_fields, integrate_velocity, warp
 
 # How each level is halved, from fine to coarse.
@@ -103,7 +103,7 @@ class VoxelMorph(nn.Module):
             x = self._join(layer, x, *levels.pop()) if levels else _block(layer, x)
         for layer in self.refiner:
             x = _block(layer, x)
-        return convolutions.to_few_channels(x, *self.head.parameters())
+        return _convolve(x, self.head.weight, self.head.bias).contiguous()
 
     def displacement(self, velocity: Tensor, size: torch.Size) -> Tensor:
         """The field that `velocity` stands for, on images of this size."""
@@ -120,7 +120,7 @@ class VoxelMorph(nn.Module):
         for level, layer in enumerate(self.encoder):
             if not self.pools:
                 levels.append((x, None))
-                x = _activate(layer(x))
+                x = _block(layer, x)
                 continue
             skip = _block(layer, x)
             pooled = self.pools[level](_pad_to_even(skip))
@@ -132,10 +132,10 @@ class VoxelMorph(nn.Module):
         """Convolve the enlarged `x` and `skip` as one tensor, without making that tensor."""
         for_x, for_skip = layer.weight.split([x.shape[1], skip.shape[1]], 1)
         if self.unpool:
-            enlarged = convolutions.convolve(self.unpool(x, basis), for_x, None)
+            enlarged = _convolve(self.unpool(x, basis), for_x, None)
         else:
-            enlarged = convolutions.of_upsampled(x, for_x)
-        joined = convolutions.convolve(skip, for_skip, layer.bias)
+            enlarged = _convolve_upsampled(x, for_x)
+        joined = _convolve(skip, for_skip, layer.bias)
         return _activate(joined.add_(_crop(enlarged, skip.shape[2:])))
 
 
@@ -155,7 +155,24 @@ def _z_scored(images: Tensor) -> Tensor:
 
 
 def _block(layer: Any, x: Tensor) -> Tensor:
-    return convolutions.convolve(x, layer.weight, layer.bias, _activate)
+    return _activate(_convolve(x, layer.weight, layer.bias, layer.stride[0]))
+
+
+def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None, stride: int = 1) -> Tensor:
+    """On a GPU this is cuDNN's, whichever back end the other operations have been told to use."""
+    return conv3d(x, weight, bias, stride, padding=1, backend=None if x.is_cpu else "reference")
+
+
+def _convolve_upsampled(x: Tensor, weight: Tensor) -> Tensor:
+    """Convolve `x` as if it had been doubled by nearest neighbour, in 8/27 of the arithmetic.
+
+    Neighbouring taps then fall on one voxel of `x`. Adding them up gives the 4×4×4 kernel of a
+    transposed convolution of stride 2.
+    """
+    kernel = F.pad(weight.transpose(0, 1).flip(2, 3, 4), [1] * 6)
+    for axis in (2, 3, 4):
+        kernel = kernel.narrow(axis, 0, 4) + kernel.narrow(axis, 1, 4)
+    return F.conv_transpose3d(x, kernel, stride=2, padding=1)
 
 
 def _activate(x: Tensor) -> Tensor:

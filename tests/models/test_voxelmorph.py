@@ -9,13 +9,10 @@ from hypothesis import strategies as st
 
 import hpkern
 from hpkern.bench import registration as plain
-from hpkern.models import convolutions
 from hpkern.models.voxelmorph import VARIANTS, VoxelMorph
 from hpkern.models.warping import warp
 from hpkern.recipes.registration.muon import MuonWithAdam
 from hpkern.recipes.registration.settings import Variant
-
-sizes = st.tuples(*[st.integers(1, 6)] * 3)
 
 
 def lively(*arguments, **options):
@@ -72,15 +69,14 @@ def test_the_benchmark_checks_the_full_width_in_float32():
     comparison.contenders[0].function(moving, fixed)
 
 
-@given(sizes, st.integers(1, 2), st.sampled_from([2, 5]))
-def test_each_route_is_a_convolution(size, batch, channels):
-    x = torch.randn(batch, channels, *size, dtype=torch.float64)
-    weight, bias = torch.randn(3, channels, 3, 3, 3).double(), torch.randn(3).double()
-    expected = F.conv3d(x, weight, bias, padding=1)
-    torch.testing.assert_close(convolutions.convolve(x, weight, bias), expected)
-    torch.testing.assert_close(convolutions.to_few_channels(x, weight, bias), expected)
-    enlarged = F.conv3d(F.interpolate(x, scale_factor=2), weight, padding=1)
-    torch.testing.assert_close(convolutions.of_upsampled(x, weight), enlarged)
+@pytest.mark.parametrize("variant", ["strided", "bpca-revert"])
+def test_the_convolution_kernels_give_the_same_field(variant):
+    network, pair = lively(variant, 6), images(1, 17, 16, 19)
+    with hpkern.use_backend("cpu"):
+        field = network(*pair)
+    with hpkern.use_backend("reference"):
+        torch.testing.assert_close(field, network(*pair), rtol=1e-4, atol=1e-5)
+    assert field.is_contiguous()
 
 
 @given(st.tuples(*[st.integers(1, 19)] * 3), st.sampled_from(list(VARIANTS)), st.booleans())
