@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from hpkern._runtime.dtypes import widest_dtype
 from hpkern.ops.spatial.functional import local_ncc
 from hpkern.ops.spatial.reference import cell_corners, positions
 
@@ -27,10 +28,10 @@ def label_loss(moving: Tensor, fixed: Tensor, field: Tensor) -> Tensor:
         weights = [weight * side for weight in weights for side in (1 - fraction, fraction)]
 
     def total(labels: Tensor, weight: Tensor) -> Tensor:
-        return empty.scatter_add(1, labels.flatten(1).long(), weight.flatten(1).double())[:, 1:]
+        return empty.scatter_add(1, labels.flatten(1).long(), weight.flatten(1).to(empty))[:, 1:]
 
     count = int(torch.maximum(moving.max(), fixed.max())) + 1
-    empty = field.new_zeros(len(field), count, dtype=torch.float64)
+    empty = field.new_zeros(len(field), count, dtype=widest_dtype(field.device))
     in_moving, in_fixed = (total(labels, torch.ones_like(labels)) for labels in (moving, fixed))
     in_warped, agreeing = torch.zeros_like(in_fixed), torch.zeros_like(weights[0])
     for labels, weight in zip(corners, weights, strict=True):

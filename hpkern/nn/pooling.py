@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor, nn
 
+from hpkern._runtime.dtypes import widest_dtype
 from hpkern.ops.bpca.checkpointing import empty_history
 from hpkern.ops.bpca.checks import Scope, check_options
 from hpkern.ops.bpca.functional import (
@@ -93,10 +94,10 @@ class _BPCAPool(_WindowLayer):
         # max-pools, which would then give nonsense and no error.
         self.register_buffer("uses_bpca", torch.ones((), dtype=torch.int64))
         if track_running_stats:
-            taps = self._window().taps
+            taps, dtype = self._window().taps, widest_dtype(torch.get_default_device())
             shapes = (taps,), (n_components, taps), (taps, taps)
             for name, shape in zip(_FLOAT_BUFFERS, shapes, strict=True):
-                self.register_buffer(name, torch.empty(shape, dtype=torch.float64))
+                self.register_buffer(name, torch.empty(shape, dtype=dtype))
             self.register_buffer("num_batches_tracked", torch.empty((), dtype=torch.int64))
             self.reset_running_stats()
 
@@ -151,8 +152,8 @@ class _BPCAPool(_WindowLayer):
         """Catch up with buffers that were cast or moved behind our back, as FSDP does."""
         for name in _FLOAT_BUFFERS:
             buffer = getattr(self, name)
-            if buffer.dtype != torch.float64:
-                setattr(self, name, buffer.double())
+            if buffer.dtype != (dtype := widest_dtype(buffer.device)):
+                setattr(self, name, buffer.to(dtype))
                 # If a half type overflowed, the next step starts the statistics afresh.
                 self.num_batches_tracked = self.num_batches_tracked * buffer.isfinite().all()
         if self._history.device != self.running_mean.device:
@@ -169,6 +170,9 @@ class _BPCAPool(_WindowLayer):
         """Follow the model to another device, but not to another precision."""
 
         def keeping_dtype(buffer: Tensor) -> Tensor:
+            if buffer.dtype == torch.float64:
+                destination = fn(buffer.new_empty(0, dtype=torch.float32)).device
+                buffer = buffer.to(widest_dtype(destination))
             moved = fn(buffer)
             return moved if moved.dtype == buffer.dtype else buffer.to(moved.device)
 

@@ -40,9 +40,11 @@ def warp(
     colours = resample(images / 255 if images.dtype == torch.uint8 else images.clamp(0, 1), grid)
     if not with_nearest:
         return colours, grid.new_empty((count, 1, 0), dtype=torch.int64)
-    exact = torch.float32 if height * width <= 2**24 else torch.float64
-    indices = torch.arange(height * width, dtype=exact, device=grid.device).view(height, width)
-    return colours, resample(indices.expand(count, 1, -1, -1), grid, "nearest").long().flatten(2)
+    # Rows and columns are sampled apart, since float32 cannot count a large image's pixels.
+    axes = [torch.arange(size, device=grid.device) for size in (height, width)]
+    places = torch.stack(torch.meshgrid(axes, indexing="ij")).float().expand(count, -1, -1, -1)
+    rows, columns = resample(places, grid, "nearest").long().flatten(2).split(1, 1)
+    return colours, columns.add(rows, alpha=width)
 
 
 def take_pixels(source: Tensor, nearest: Tensor) -> Tensor:

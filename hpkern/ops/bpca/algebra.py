@@ -1,6 +1,6 @@
 """The small-matrix steps in PyTorch, for the reference and for windows too wide for the kernels.
 
-Moments travel as float64 rows of `moment_entries(K)` numbers: the count of blocks; an anchor block;
+Moments travel as rows of `moment_entries(K)` numbers: the count of blocks; an anchor block;
 the sums of d = block - anchor; and the lower triangle of the sums of d dᵀ, row by row. The anchor
 keeps a large mean from swamping the variance. Rows about the same anchor are merged by adding them,
 so only one of them holds the anchor and the others hold zeros.

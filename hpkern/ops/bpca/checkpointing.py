@@ -5,7 +5,7 @@ perhaps several times if the layer is shared, but the repeat must project on the
 original call had. So a layer keeps a history of its recent calls, and a repeat finds its own by a
 fingerprint of its input.
 
-The history is a float64 tensor with a row for each call, newest first:
+The history is a tensor with a row for each call, newest first:
 (call number, fingerprint, mean, components). The layer owns it, so no operator keeps any memory.
 """
 
@@ -20,7 +20,8 @@ from hpkern._runtime.operators import operator
 _MAX_CALLS, _MAX_HISTORY_VALUES = 256, 2**16
 _FINGERPRINT_SAMPLES = 8  # along the channels and each spatial axis
 
-_call_numbers = itertools.count(1)  # An unused row has 0.
+_calls = itertools.count()
+_MAX_CALL_NUMBER = 2**24  # Float32 counts no further. Numbers begin at 1; an unused row has 0.
 # The latest calls that have been repeated, as an ordered set. The history cannot say this, because
 # a compiled backward pass writes only to a copy of it.
 _repeated: dict[int, None] = {}
@@ -32,7 +33,7 @@ def empty_history(components: Tensor) -> Tensor:
     rank, taps = components.shape
     width = 2 + (1 + rank) * taps
     calls = min(max(_MAX_HISTORY_VALUES // width, 2), _MAX_CALLS)
-    return torch.zeros(calls, width, dtype=torch.float64, device=components.device)
+    return components.new_zeros(calls, width)
 
 
 def copy_basis(mean: Tensor, components: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -69,9 +70,9 @@ _opaque_copy.register_fake(copy_basis)
 @operator("bpca_record_or_restore", mutates=("mean", "components", "history"))
 def _record_or_restore(x: Tensor, mean: Tensor, components: Tensor, history: Tensor) -> None:
     """Add a call's basis to the history. In a repeat, replace the basis by the recorded one."""
-    fingerprint = _fingerprint(x)
+    fingerprint = _fingerprint(x, history.dtype)
     if not torch_compat.in_backward_pass():
-        number = fingerprint.new_full((1,), next(_call_numbers))
+        number = fingerprint.new_full((1,), 1 + next(_calls) % _MAX_CALL_NUMBER)
         row = torch.cat([number, fingerprint, mean.flatten(), components.flatten()])
         history.copy_(torch.cat([row[None], history[:-1]]))
         return
@@ -83,11 +84,11 @@ def _record_or_restore(x: Tensor, mean: Tensor, components: Tensor, history: Ten
 _record_or_restore.register_fake(lambda *_: None)
 
 
-def _fingerprint(x: Tensor) -> Tensor:
+def _fingerprint(x: Tensor, dtype: torch.dtype) -> Tensor:
     """A weighted sum of a lattice of voxels. Unequal weights tell flipped inputs apart."""
     c, d, h, w = (-(-size // _FINGERPRINT_SAMPLES) for size in x.shape[1:])
-    sample = x[:, ::c, ::d, ::h, ::w].flatten().double().nan_to_num(0, 0, 0)
-    weights = torch.arange(len(sample), dtype=torch.float64, device=x.device).sin()
+    sample = x[:, ::c, ::d, ::h, ::w].flatten().to(dtype).nan_to_num(0, 0, 0)
+    weights = torch.arange(len(sample), dtype=dtype, device=x.device).sin()
     return (sample * weights).sum(0, keepdim=True)
 
 

@@ -38,8 +38,8 @@ class Basis(NamedTuple):
 
 
 class RunningStatistics(NamedTuple):
-    """A layer's state: float64 tensors (K,), (r, K) and (K, K), an int64 count, and the history
-    of its recent calls (see checkpointing.py)."""
+    """A layer's state: tensors (K,), (r, K) and (K, K) of the device's widest float type, an int64
+    count, and the history of its recent calls (see checkpointing.py)."""
 
     mean: Tensor
     components: Tensor

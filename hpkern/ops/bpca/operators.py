@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from hpkern._runtime import torch_compat
+from hpkern._runtime.dtypes import widest_dtype
 from hpkern._runtime.memory import new_empty, with_huge_pages
 from hpkern._runtime.operators import operator
 from hpkern._runtime.validation import check_tensor
@@ -247,15 +248,15 @@ def update(
     if torch_compat.in_backward_pass():
         return
     state = mean, components, covariance, steps
-    rank, taps = components.shape
+    (rank, taps), dtype = components.shape, widest_dtype(mean.device)
     found = [(each.dtype, each.numel(), each.is_contiguous()) for each in state]
-    expected = [(torch.float64, count * taps, True) for count in (1, rank, taps)]
+    expected = [(dtype, count * taps, True) for count in (1, rank, taps)]
     if found != [*expected, (torch.int64, 1, True)] or rank > taps:
         raise RuntimeError(
-            f"running statistics must stay contiguous float64 with an int64 count, got "
+            f"running statistics must stay contiguous {dtype} with an int64 count, got "
             f"{[(each.dtype, tuple(each.shape)) for each in state]}"
         )
-    check_tensor(moments, "moments", (algebra.moment_entries(taps),), torch.float64)
+    check_tensor(moments, "moments", (algebra.moment_entries(taps),), dtype)
     # The reference comes here too, since only an operator can see a compiled step being repeated.
     solver: Solver = algebra
     if backend != "reference":

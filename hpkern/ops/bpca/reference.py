@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hpkern._runtime.dtypes import real_dtype
+from hpkern._runtime.dtypes import real_dtype, widest_dtype
 from hpkern.ops.bpca import algebra
 from hpkern.ops.bpca.rescaling import towards_one
 from hpkern.ops.bpca.window import Window
@@ -47,8 +47,9 @@ def project_by_convolution(x: Tensor, mean: Tensor, components: Tensor, window: 
 def moments(x: Tensor, kernel: Sequence[int]) -> Tensor:
     """The moments of all blocks, as algebra.py packs them."""
     mean, centred = _centre(_rows(x.detach(), kernel, shared=True))
-    count = x.new_full((), centred.shape[1], dtype=torch.float64)
-    return algebra.pack_moments(count, mean[0].double(), _covariance(centred)[0])
+    covariance = _covariance(centred)[0]
+    count = covariance.new_full((), centred.shape[1])
+    return algebra.pack_moments(count, mean[0].to(covariance.dtype), covariance)
 
 
 def unpool(y: Tensor, mean: Tensor, components: Tensor, kernel: Sequence[int]) -> Tensor:
@@ -87,14 +88,14 @@ def _centre(rows: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _near_one(centred: Tensor) -> Tensor:
-    """Scale, which changes no eigenvector, what float64 could not square."""
-    if centred.dtype != torch.float64 or not centred.numel():
+    """Scale, which changes no eigenvector, what `_covariance` could not square."""
+    if centred.dtype != widest_dtype(centred.device) or not centred.numel():
         return centred
     return centred * towards_one(centred.detach().abs().amax((1, 2), keepdim=True))
 
 
 def _covariance(centred: Tensor) -> Tensor:
-    centred = centred.double()
+    centred = centred.to(widest_dtype(centred.device))
     return centred.mT @ centred / max(centred.shape[1], 1)
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from hpkern._runtime import torch_compat
 from hpkern._runtime.caching import cached
+from hpkern._runtime.dtypes import widest_dtype
 
 Density = Literal["tellez", "beer-lambert"]
 Numbers = Tensor | Sequence[Any] | float
@@ -137,7 +138,7 @@ def check_range_flag(in_range: Tensor, images: Tensor) -> None:
 def per_image(values: Numbers, images: Tensor, shape: tuple[int, ...]) -> Tensor:
     """Values as a tensor. One set of them, of this `shape`, is repeated for each image."""
     if not isinstance(values, Tensor):
-        values = torch.as_tensor(values, dtype=torch.float64, device="cpu")
+        values = torch.as_tensor(values, dtype=widest_dtype(images.device), device="cpu")
     if values.shape != shape:
         return values
     return values.expand(images.shape[0] if images.ndim == 4 else 1, *shape)

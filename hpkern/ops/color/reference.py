@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from hpkern._runtime import torch_compat
+from hpkern._runtime.dtypes import widest_dtype
 from hpkern.ops.color import checks
 from hpkern.ops.color.checks import GAMUT_SHAPE, UNSCALED, Density, Numbers, StainSpace
 
@@ -190,7 +191,7 @@ def _colours(images: Tensor, *parameters: Numbers) -> Tensor:
     checks.check_images(images)
     given = (images, *parameters)
     exact = any(isinstance(each, Tensor) and each.dtype == torch.float64 for each in given)
-    x = images.to(torch.float64 if exact else torch.float32)
+    x = images.to(widest_dtype(images.device) if exact else torch.float32)
     return x / 255 if images.dtype == torch.uint8 else _clip(x, 0, 1)
 
 
@@ -199,7 +200,7 @@ def _parameter(values: Numbers, name: str, x: Tensor, shape: tuple[int, ...]) ->
     tensor = checks.per_image(values, x, shape)
     checks.check_per_image(tensor, name, x.shape[0] if x.ndim == 4 else 1, shape)
     if tensor.is_cpu and not torch.compiler.is_compiling():
-        checks.check_finite(tensor.detach().double(), name)
+        checks.check_finite(tensor.detach().to(widest_dtype(x.device)), name)
     return tensor.to(x).view(*x.shape[:-3], *(shape or (1,)), 1, 1)
 
 
