@@ -34,13 +34,13 @@ class Level(NamedTuple):
     field_sigma: float
 
 
-# Chosen on a pair each of OASIS and IBSR, and 32 pairs of hippocampi.
+# Chosen on a pair each of OASIS and IBSR, and 52 pairs of hippocampi.
 LEVELS = Level(4, 2, 1.5, 1.4, 1.2), Level(2, 2, 1.5, 1.4, 1.2), Level(1, 3, 2.0, 1.8, 0.6)
 _STEPS = 4  # in a round
 _MOMENTUM = 0.6
 _BACKING_OFF = 0.7  # after a step that made things worse
 _MAX_INCREMENT = 2
-_MAX_ROUNDS, _MIN_ROUNDS = 8, 2
+_MAX_ROUNDS, _MIN_ROUNDS = 16, 2
 _VOXELS_IN_ALL_ROUNDS = 3_000_000  # so the large levels, where a round gains least, have fewest
 _MAX_VOXELS = 2**23  # of the finest level, which needs about 100 bytes for each
 _MARGIN = 5  # voxels around the foreground
