@@ -32,12 +32,13 @@ nav:
       - stain.md
       - normalisers.md
       - cam.md
+      - register.md
+      - spatial.md
       - backends.md
   - Recipes:
       - recipes/index.md
       - recipes/segmentation.md
       - recipes/registration.md
-      - recipes/register.md
       - recipes/classifiers.md
       - recipes/cam-audit.md
       - recipes/transfer.md

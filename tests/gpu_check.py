@@ -27,6 +27,8 @@ BENCHMARKS = {
     "pool-modes": f"pool {VOLUMES} --mode running --mode unpool --no-reference",
     "pool-passes": f"pool {VOLUMES} --mode passes --layout contiguous --layout channels-last",
     "cam": "cam",
+    "warp": "warp --size 160x192x224",
+    "ncc": "ncc --size 160x192x224",
     "stain": "stain",
     "stain-large": "stain --shape 1024x224x224",
 }

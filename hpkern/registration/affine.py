@@ -36,6 +36,8 @@ _PRECISE_LEVEL = _Level(96**3, 512**3, 1, 15)  # where no field follows to mend 
 _FIRST_STEP, _LAST_STEP = 0.5, 0.02  # voxels
 _STIFFNESS = 0.3  # settles what the images leave open, such as the thickness of a slab
 _ENOUGH_OVERLAP = 0.5  # a sliver can correlate perfectly, so less than this lowers the score
+_UPRIGHT, _TURNED, _MIRRORED = "upright", "turned", "mirrored"
+_ELSEWHERE = 3  # voxels of the smallest copies
 _UPRIGHT_DEGREES = 45
 _SURE_SCORE = 0.6  # below this, mutual information gets a try as well
 _NOISE_SCORE = 0.15  # white noise scores under 0.1, and real pairs of two contrasts over 0.35
@@ -51,6 +53,8 @@ class Alignment(NamedTuple):
     """From 0 to 1: the best at any resolution, so that noise does not hide a good alignment."""
     mirror_ratio: float
     """The best score of the other handedness, over this one's; or 0 if it fell far behind."""
+    elsewhere_ratio: float
+    """The same for the best map to another place, on the smallest copies."""
 
     @property
     def is_noise(self) -> bool:
@@ -59,11 +63,17 @@ class Alignment(NamedTuple):
 
     @property
     def is_mirrored(self) -> bool:
-        return bool(np.linalg.det(self.matrix) < 0)
+        return _orientation(self.matrix) == _MIRRORED
 
     @property
     def is_upright(self) -> bool:
-        return not self.is_mirrored and turn_degrees(self.matrix) < _UPRIGHT_DEGREES
+        return _orientation(self.matrix) == _UPRIGHT
+
+
+def _orientation(matrix: np.ndarray) -> str:
+    if np.linalg.det(matrix) < 0:
+        return _MIRRORED
+    return _UPRIGHT if turn_degrees(matrix) < _UPRIGHT_DEGREES else _TURNED
 
 
 def turn_degrees(matrix: np.ndarray) -> float:
@@ -131,19 +141,21 @@ def _search(
         candidates = candidates[kept].optimised(comparison, level.steps)
         scores = candidates.scores(comparison)
         best_score = max(best_score, float(scores.max()))
+        if comparison is comparisons[0]:
+            elsewhere_ratio = _elsewhere_ratio(candidates, scores, comparison.size)
 
     kinds = candidates.orientations()
-    upright, turned, mirrored = (scores[kinds == kind].max(initial=-1) for kind in range(3))
-    kind = (
-        2
-        if mirrored > CLEAR_LEAD * max(upright, turned)
-        else 1
-        if turned > CLEAR_LEAD * upright
-        else 0
-    )
-    best = int(np.where(kinds == kind, scores, -1).argmax())
-    rival = max(upright, turned) if kind == 2 else mirrored
-    return Alignment(candidates.matrices()[best], best_score, max(rival, 0) / (scores[best] + 1e-9))
+    best = int(np.where(kinds == _UPRIGHT, CLEAR_LEAD * scores, scores).argmax())
+    is_rival = (kinds == _MIRRORED) != (kinds[best] == _MIRRORED)
+    mirror_ratio = float(scores[is_rival].max(initial=0) / (scores[best] + 1e-9))
+    return Alignment(candidates.matrices()[best], best_score, mirror_ratio, elsewhere_ratio)
+
+
+def _elsewhere_ratio(candidates: "_Candidates", scores: np.ndarray, size: float) -> float:
+    matrices, best = candidates.matrices(), scores.argmax()
+    centres, hands = matrices @ candidates.frame[:, 3], np.sign(np.linalg.det(matrices))
+    is_far = np.linalg.norm(centres - centres[best], axis=1) > _ELSEWHERE * size
+    return float(scores[is_far & (hands == hands[best])].max(initial=0) / (scores[best] + 1e-9))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -179,9 +191,7 @@ class _Candidates:
         return self.starts @ self.frame @ change @ np.linalg.inv(self.frame)
 
     def orientations(self) -> np.ndarray:
-        """0 for upright, 1 for turned and 2 for mirrored."""
-        alignments = (Alignment(matrix, 0, 0) for matrix in self.matrices())
-        return np.array([2 if a.is_mirrored else 0 if a.is_upright else 1 for a in alignments])
+        return np.array([_orientation(matrix) for matrix in self.matrices()])
 
     def scores(self, comparison: Comparison) -> np.ndarray:
         strain = self._strain(torch.from_numpy(self.parameters)).numpy()

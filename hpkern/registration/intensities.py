@@ -14,6 +14,7 @@ _CLIPPED_PERCENT = 0.5
 _AIR, _DENSEST_AIR = -1000.0, -900  # Hounsfield units
 _NEAR = 0.05  # of the range of intensities
 _MARGIN = 0.04  # of each side, around the foreground
+_SHORT_ROW = 24  # voxels
 _INPAINTING_SIGMA = 2  # voxels
 
 
@@ -68,6 +69,8 @@ class Scan:
 
 def prepare(image: Image, mask: Tensor | None) -> Scan:
     """Scale to [0, 1], clipping the extremes. Values outside the mask have no influence at all."""
+    if image.shape[2] < _SHORT_ROW:
+        image, mask = _longest_axis_last(image, mask)
     values, empty = image.values.float(), background(image.values)
     sample = sample_of(values if mask is None else values[mask])
     if is_hounsfield(sample_of(values)):
@@ -86,6 +89,13 @@ def prepare(image: Image, mask: Tensor | None) -> Scan:
         return Scan(scaled, None, level)
     weight = image.with_values(mask.float())
     return Scan(_inpainted(scaled, weight), weight, level)
+
+
+def _longest_axis_last(image: Image, mask: Tensor | None) -> tuple[Image, Tensor | None]:
+    """The kernels' vectors run along the last axis, where files have a slab's few slices."""
+    order = np.argsort(image.shape, kind="stable").tolist()
+    turned = Image(image.values.permute(order).contiguous(), image.affine[:, [*order, 3]])
+    return turned, None if mask is None else mask.permute(order).contiguous()
 
 
 def _inpainted(image: Image, mask: Image) -> Image:

@@ -218,21 +218,26 @@ def _judge(found: Alignment, mirror: Mirror) -> None:
     notes = []
     if found.score < _DOUBTFUL_SCORE:
         notes.append(f"The images are little alike ({found.score:.2f} at best); check the result.")
+    elif found.elsewhere_ratio > 1 / CLEAR_LEAD:
+        notes.append(
+            "One image fits about as well in another place of the other; check the result. If the "
+            "headers are right, align by them."
+        )
     if found.is_mirrored and mirror == "auto":
         notes.append(
-            "The images fit clearly better with one of them mirrored, so the map mirrors. One "
-            "header may swap left and right."
+            "The map mirrors, since that fits the images best, so one header may be wrong."
         )
     elif not found.is_upright and not found.is_mirrored:
         degrees = turn_degrees(found.matrix)
         notes.append(
             f"The map turns by {degrees:.0f}° from the headers, so one of them may be wrong."
         )
-    suspected = _MIRROR_SUSPECTED if found.is_upright else 1 / CLEAR_LEAD
-    if not found.is_mirrored and found.mirror_ratio > suspected:
+    # Where the headers are overruled, they no longer vouch for left and right.
+    if found.mirror_ratio > (_MIRROR_SUSPECTED if found.is_upright else 1 / CLEAR_LEAD):
+        rival, choice = ("does not mirror", "never") if found.is_mirrored else ("mirrors", "always")
         notes.append(
-            f"A mirrored map scores {found.mirror_ratio:.1%} of this one, so one header may swap "
-            "left and right. If it does, set mirror to 'always'."
+            f"A map that {rival} scores {found.mirror_ratio:.1%} of this one, so left and right "
+            f"may be swapped. If they are, set mirror to '{choice}'."
         )
     for note in notes:
         warnings.warn(note, RegistrationWarning, stacklevel=4)

@@ -11,7 +11,7 @@ from hpkern.registration.images import Image, homogeneous
 from hpkern.registration.intensities import Scan
 from hpkern.registration.similarity import local_variance
 
-_SHIFTS_KEPT = 3
+_SHIFTS_KEPT = 8
 _MIN_SHARED = 0.3  # of the target's voxels, below which anything can correlate
 
 

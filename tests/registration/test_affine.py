@@ -56,7 +56,7 @@ def test_a_mirror_image_of_a_nearly_symmetric_head_is_named_and_can_be_asked_for
     image, _ = head()
     fixed = image.with_values(image.values.lerp(image.values.flip(0), 0.45))
     mirror = affine(spacing=(-1, 1, 1))
-    with pytest.warns(RegistrationWarning, match="swap left and right"):
+    with pytest.warns(RegistrationWarning, match="left and right may be swapped"):
         assert np.linalg.det(matrix_of(moved(fixed, mirror), fixed)) > 0
     assert error_of_matrix(matrix_of(moved(fixed, mirror), fixed, mirror="always"), mirror) < 0.1
     assert np.linalg.det(matrix_of(moved(fixed, mirror), fixed, mirror="never")) > 0
