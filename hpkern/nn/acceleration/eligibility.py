@@ -15,6 +15,8 @@ from hpkern.ops.norm.primitives import KERNELS as NORM_KERNELS
 # Our layers spend 50 to 100 µs more in Python than PyTorch's. On two cores of an AMD Zen 3 they win
 # that back from this many values: later where PyTorch has a fast kernel, and sooner where not.
 _LARGE, _MEDIUM = 2**19, 2**16
+# In training they also spare memory, for which the convolutions around them win back the time.
+_WORTH_RECOMPUTING = 2**14
 # In float32, the convolution's kernels take about as long to start as PyTorch takes for this.
 _MIN_MULTIPLY_ADDS = 2**22
 
@@ -90,7 +92,9 @@ def _is_large(x: Any, size: int) -> bool:
     """A back end that was asked for by name runs at any size."""
     if torch_compat.is_tracing() or not isinstance(x, Tensor):
         return False
-    return x.numel() >= (size if backends.requested() == "auto" else 1)
+    if backends.requested() != "auto":
+        return x.numel() > 0
+    return x.numel() >= (min(size, _WORTH_RECOMPUTING) if x.requires_grad else size)
 
 
 def _has_values(x: Any) -> bool:

@@ -230,7 +230,19 @@ def _subclass(original: type) -> type[nn.Module]:
     if found is None:
         return original
     members = {"_original_class": original, "__module__": original.__module__}
-    return type(original.__name__, (found, original), members)
+    metaclass = type("EqualToOriginal", (_EqualToOriginal, type(original)), {})
+    return metaclass(original.__name__, (found, original), members)
+
+
+class _EqualToOriginal(type):
+    """Makes an accelerated class equal to its original, for tools that look a layer's type up in a
+    table. Captum's DeepLift and quantisation would otherwise pass over it without a word."""
+
+    def __eq__(cls, other: object) -> bool:
+        return other is cls or other is vars(cls).get("_original_class", cls)
+
+    def __hash__(cls) -> int:
+        return type.__hash__(vars(cls).get("_original_class", cls))
 
 
 def _computes_as(standard: type, subclass: type) -> bool:

@@ -123,7 +123,7 @@ def test_parameters_state_and_classes_stay():
 def test_copies_stay_accelerated(duplicate):
     (_, fast), x = with_accelerated_copy(UNet()), volume()
     twin = duplicate(fast)
-    assert [*map(type, twin.modules())] == [*map(type, fast.modules())]
+    assert all(type(a) is type(b) for a, b in zip(twin.modules(), fast.modules(), strict=True))
     assert torch.equal(twin(x), fast(x)) and twin.head.weight is not fast.head.weight
 
 
@@ -163,7 +163,7 @@ def test_the_gradient_of_a_norms_output(activation, how):
     def step(model):
         kept, seen = [], []
         model.second.norm.register_forward_hook(lambda *arguments: kept.append(arguments[2]))
-        loss = model(x).sin().sum()
+        loss = (model(x) * direction).sum()
         if how == "autograd.grad":
             return torch.autograd.grad(loss, [*kept, *model.second.parameters()])
         kept.pop().register_hook(seen.append)
@@ -171,7 +171,8 @@ def test_the_gradient_of_a_norms_output(activation, how):
         assert len(seen) == 1
         return seen
 
-    x = volume()
+    # A norm subtracts its gradient's mean, so a nearly constant gradient would magnify rounding.
+    x, direction = volume(), volume(channels=3).flatten(1)
     assert_same_step(with_accelerated_copy(UNet(activation)), step)
 
 

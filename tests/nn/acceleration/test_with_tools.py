@@ -167,6 +167,18 @@ def test_explainer(layer):
     )
 
 
+@pytest.mark.filterwarnings("ignore:Setting forward, backward hooks", "ignore:Input Tensor")
+def test_captums_deep_lift_which_looks_layers_up_by_type():
+    from captum.attr import DeepLift
+
+    features = nn.Conv2d(3, 4, 3), nn.GroupNorm(2, 4), nn.ReLU(), nn.MaxPool2d(2)
+    model, x = nn.Sequential(*features, nn.Flatten(), nn.Linear(36, 2)), torch.randn(2, 3, 8, 8)
+    baseline = torch.randn_like(x)
+    assert_same_step(
+        with_accelerated_copy(model), lambda m: [DeepLift(m).attribute(x, baseline, target=1)], 1e-4
+    )
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_on_a_gpu(dtype):
