@@ -29,7 +29,7 @@ def sanitizer(tmp_path, monkeypatch):
 
 def test_a_failed_stage_does_not_stop_the_others(tmp_path, sanitizer, monkeypatch):
     sanitizer('echo "uncached=$PYTORCH_NO_CUDA_MEMORY_CACHING"; [ "$2" = memcheck ]')
-    [file] = [path for path in gpu_check.files_with_gpu_tests() if path.parent.name == "runtime"]
+    [file] = [path for path in gpu_check.files_with_gpu_tests() if path.stem == "test_backends"]
     monkeypatch.setattr(gpu_check, "files_with_gpu_tests", lambda: [file])
     monkeypatch.setitem(gpu_check.BENCHMARKS, "pool", "pool --shape 2x8x8x8")
     stages = "--stage sanitizer --stage tests --stage bench"

@@ -61,11 +61,11 @@ def command(package: str) -> TyperCommand:
 
 def _presets_help(settings: "type[RecipeSettings]") -> str:
     """Each preset as the flags that it stands for."""
-    defaults, lines = settings.combine(), ["A set of defaults, which flags override."]
+    defaults, lines = settings.combine(), []
     for preset in settings.presets:
         changed = [each for each in settings.combine(preset) if each not in defaults]
         lines.append(f"{preset}: {' '.join(_as_flag(*each) for each in changed)}")
-    return "\n\n".join(lines)
+    return "\n\n".join(["A set of defaults.", *lines, "Flags override them."])
 
 
 def _as_flag(name: str, value: object) -> str:

@@ -22,15 +22,17 @@ def test_a_users_own_network(tmp_path):
     assert result.exit_code == 0, result.output
     training, inference = json.loads(figures.read_text())["comparisons"].values()
     saved = {row["name"]: row["saved_bytes"] for row in training}
-    assert list(saved) == [
-        "accelerated",
-        "stock",
-        "stock, channels-last",
-        "BPCA",
-        "BPCA, accelerated",
-    ]
+    assert list(saved) == ["accelerated", "stock", "BPCA", "BPCA, accelerated"]
     assert saved["accelerated"] < 0.6 * saved["stock"]
     assert all(row["saved_bytes"] == 0 for row in inference) and plot.exists()
+
+
+def test_stock_is_also_timed_channels_last_where_its_forward_allows():
+    network = networks.Network("plain", lambda: nn.Conv2d(2, 4, 3), (2, 2, 8, 8))
+    training, _ = unet.comparisons(network, "cpu", compiled=False)
+    contender = training.contenders[-1]
+    model, *_ = contender.prepare(*training.checked_inputs())
+    assert contender.name == "stock, channels-last" and model.weight.stride(1) == 1
 
 
 class Awkward(nn.Module):

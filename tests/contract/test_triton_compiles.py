@@ -5,6 +5,7 @@ import pytest
 from tests.commands import python
 
 
+@pytest.mark.native
 @pytest.mark.parametrize("architecture", ["80", "90"])
 def test_every_kernel_compiles_and_tuned_ones_do_not_spill(architecture):
     done = python("-m", "tests.contract.compile_triton", "--arch", architecture)

@@ -2,7 +2,7 @@
 
 python -m tests.native.run_cases FOLDER EXTENSION [name-filter]
 
-The filter "fuzz" runs fuzz.py instead.
+The filter "fuzz=N" runs N calls of fuzz.py instead.
 """
 
 import sys
@@ -10,8 +10,6 @@ from pathlib import Path
 
 from tests import native_build
 from tests.commands import python
-
-_FUZZED_CALLS = 2000
 
 
 def in_subprocess(folder, extension, only="", **environment):
@@ -29,8 +27,9 @@ def main(folder, extension, only=""):
     native.extension = lambda _: module
     backends.device_type = lambda _: "cpu"
     backend = "cuda" if "cuda" in extension else "cpu"
-    if only == "fuzz":
-        assert fuzz.run(backend, range(_FUZZED_CALLS)) > _FUZZED_CALLS // 2
+    if only.startswith("fuzz="):
+        calls = int(only.removeprefix("fuzz="))
+        assert fuzz.run(backend, range(calls)) > calls // 2
     else:
         report.run([backend], only)
 

@@ -9,13 +9,14 @@ import pytest
 
 from tests import native_build
 
+pytestmark = pytest.mark.native
+
 
 def test_cuda_off_never_looks_for_nvcc():
     folder = native_build.build("without-cuda", "HPKERN_CUDA=OFF", target="help")
     assert "CMAKE_CUDA_COMPILER" not in (folder / "CMakeCache.txt").read_text()
 
 
-@pytest.mark.native
 def test_an_nvcc_without_cxx20_is_left_out_unless_cuda_was_required(tmp_path):
     nvcc = tmp_path / "nvcc"
     nvcc.write_text("#!/bin/sh\necho 'Cuda compilation tools, release 11.8, V11.8.89'\n")

@@ -11,7 +11,10 @@ import pytest
 
 from tests.native_build import ROOT
 
-pytestmark = pytest.mark.skipif(not shutil.which("nvcc"), reason="nvcc is not on the PATH")
+pytestmark = [
+    pytest.mark.native,
+    pytest.mark.skipif(not shutil.which("nvcc"), reason="nvcc is not on the PATH"),
+]
 
 SOURCES = [str(path.relative_to(ROOT)) for path in sorted(ROOT.glob("csrc/*/cuda*.cu"))]
 

@@ -9,7 +9,10 @@ from hpkern._runtime import native
 from tests import native_build
 from tests.native import run_cases
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="preloads GCC's libasan")
+pytestmark = [
+    pytest.mark.native,
+    pytest.mark.skipif(sys.platform != "linux", reason="preloads GCC's libasan"),
+]
 
 *NARROWER, WIDEST = (f"_cpu_{name}" for name in native.instruction_sets())
 
@@ -29,10 +32,15 @@ def test_cases_run_clean(extension):
     run_sanitized(extension)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("extension", [WIDEST, *NARROWER])
-def test_random_calls_run_clean(extension):
-    run_sanitized(extension, "fuzz")
+@pytest.mark.parametrize(
+    ("extension", "calls"),
+    [
+        (WIDEST, 300),
+        *(pytest.param(name, 2000, marks=pytest.mark.slow) for name in (WIDEST, *NARROWER)),
+    ],
+)
+def test_random_calls_run_clean(extension, calls):
+    run_sanitized(extension, f"fuzz={calls}")
 
 
 def run_sanitized(extension, only=""):

@@ -102,7 +102,7 @@ def test_help_spells_each_preset_as_flags_that_mean_the_same(recipe, monkeypatch
     seen, train = [], command(package)
     monkeypatch.setattr(f"{package}.train.train", lambda settings, out: seen.append(settings))
     (option,) = [each for each in train.params if each.name == "preset"]
-    spelt = dict(line.split(": ") for line in option.help.split("\n\n")[1:])
+    spelt = dict(line.split(": ") for line in option.help.split("\n\n")[1:-1])
     assert "|".join(spelt) == option.metavar
     for preset, flags in spelt.items():
         for line in flags, f"--preset {preset}":
