@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from hpkern.explain import graph, layers, rendering, running, targets
 from hpkern.explain.explanation import Explanation
+from hpkern.explain.margins import Margins, measure_margins
 from hpkern.explain.methods import METHODS
 from hpkern.explain.running import ModelCall
 from hpkern.explain.survey import Choice, UnsuitableLayer, call_count_error
@@ -51,6 +52,7 @@ class Explainer:
         self._reshape = reshape
         # By the kind of call, and then by the shape of one input.
         self._choices: dict[Hashable, dict[torch.Size, Choice]] = {}
+        self._margins: dict[Hashable, Margins] = {}
 
     def __call__(
         self,
@@ -127,7 +129,8 @@ class Explainer:
         raw = torch.cat(maps, 1)
         channel_axis = choice.layout.input_channel_axis if choice.layout else 1
         inputs = call.inputs.detach().movedim(channel_axis, 1)
-        normalized, blank = rendering.normalized(raw, inputs.shape[2:])
+        size, margins = inputs.shape[2:], self._margins_of(call, choice, channel_axis)
+        normalized, blank = rendering.normalized(rendering.over_input(raw, size, margins), size)
         logits = targets.main_tensor(output)
         return Explanation(
             maps=normalized,
@@ -138,7 +141,17 @@ class Explainer:
             layer=choice.name,
             inputs=inputs,
             probabilities=probabilities,
+            margins=margins,
         )
+
+    def _margins_of(self, call: ModelCall, choice: Choice, channel_axis: int) -> Margins:
+        """A crop to a fixed size, or padding to a multiple, differs for each size of input."""
+        if self._reshape:
+            return ()
+        key = _kind_of(call, None), call.inputs.shape[1:], choice.layer_call
+        if key not in self._margins:
+            self._margins[key] = measure_margins(call, choice.layer_call, channel_axis)
+        return self._margins[key]
 
     def _view(self, output: Tensor, choice: Choice) -> Tensor:
         """The layer's output, or its gradient, as (N, C, *positions)."""

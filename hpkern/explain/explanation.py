@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 
 from hpkern.explain import rendering
+from hpkern.explain.margins import Margins
 from hpkern.explain.targets import AGAINST
 
 if TYPE_CHECKING:
@@ -29,6 +30,8 @@ class Explanation:
         inputs: The batch that was explained, as (N, C, *input size); not a copy.
         probabilities: (N, classes): the logits' softmax, a single logit's sigmoid, or the output
             of a model that ends in either. None with a `target`.
+        margins: If the model crops its input, what `raw` leaves out at the start and the end of
+            each axis; negative if it pads. Everything else allows for them.
     """
 
     maps: Tensor
@@ -39,6 +42,7 @@ class Explanation:
     layer: str
     inputs: Tensor
     probabilities: Tensor | None = None
+    margins: Margins = ()
 
     def overlay(
         self, images: Tensor | None = None, colormap: str = "turbo", alpha: float = 0.5
@@ -51,7 +55,7 @@ class Explanation:
             colormap: As for `hpkern.functional.cam_overlay`.
             alpha: The colours' opacity.
         """
-        return rendering.overlays(self._checked(images), self.raw, colormap, alpha)
+        return rendering.overlays(self._checked(images), self._placed(), colormap, alpha)
 
     def draw(
         self,
@@ -77,13 +81,16 @@ class Explanation:
         if names is not None and len(names) <= (last := max(int(self.classes[index].max()), 0)):
             raise ValueError(f"names must cover class {last}, got {len(names)} names")
         titles = [self._title(index, k, names) for k in range(classes)]
-        image, raw = self._checked(images)[index], self.raw[index]
+        image, raw = self._checked(images)[index], self._placed()[index]
         if image.dim() == 2:
             return figures.of_signal(image, self.maps[index], titles, colormap, alpha)
         pictures = rendering.overlays(image[None], raw[None], colormap, alpha)[0]
         if image.dim() == 3:
             return figures.of_image(pictures, titles)
         return figures.of_volume(pictures, raw, titles)
+
+    def _placed(self) -> Tensor:
+        return rendering.over_input(self.raw, self.inputs.shape[2:], self.margins)
 
     def _title(self, index: int, k: int, names: Sequence[str] | None) -> str:
         chosen = int(self.classes[index, k])

@@ -126,7 +126,7 @@ def _contrast(start: np.ndarray, end: np.ndarray) -> np.ndarray:
 
 
 def _noisy_inputs(inputs: Tensor) -> Iterator[tuple[int, Tensor]]:
-    noise = _noise_like(inputs[0])
+    noise = noise_like(inputs[0])
     first_axis = 2 if len(possible_channel_axes(inputs.shape)) == 1 else 1
     for axis, length in enumerate(inputs.shape[first_axis:], start=first_axis):
         if length == 1:
@@ -138,11 +138,17 @@ def _noisy_inputs(inputs: Tensor) -> Iterator[tuple[int, Tensor]]:
             yield axis, noisy
 
 
-def _noise_like(image: Tensor) -> Tensor:
-    """Uniform over the image's own range, so that the model can take it. Always the same draw."""
+def value_range(image: Tensor) -> tuple[float, float]:
+    """Two different values that the model can take: the image's own lowest and highest."""
     low, high = image.min().item(), image.max().item()
-    if low == high:
-        low, high = (0, 1) if low == 0 else sorted((0, low))
+    if low != high:
+        return low, high
+    return (0, 1) if low == 0 else (min(0, low), max(0, low))
+
+
+def noise_like(image: Tensor) -> Tensor:
+    """Uniform over the image's own range. Always the same draw."""
+    low, high = value_range(image)
     noise = torch.rand(image.shape, generator=torch.Generator().manual_seed(0)) * (high - low) + low
     return (noise if image.is_floating_point() else noise.round()).to(image)
 

@@ -7,9 +7,11 @@ kernels' 32-bit coordinates.
 from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from hpkern import reference
+from hpkern.explain.margins import Margins
 from hpkern.ops.cam.functional import cam, cam_overlay
 
 
@@ -29,6 +31,14 @@ def normalized(raw: Tensor, size: Sequence[int]) -> tuple[Tensor, Tensor]:
     else:
         maps, blank = cam(features, one, size, return_blank=True)
     return maps.view(*raw.shape[:2], *size), blank.view(raw.shape[:2])
+
+
+def over_input(raw: Tensor, size: Sequence[int], margins: Margins) -> Tensor:
+    """Maps that span an input of this size exactly: 0 in a cropped margin, and without padding."""
+    if not margins:
+        return raw
+    covered = [length - sum(ends) for length, ends in zip(size, margins, strict=True)]
+    return F.pad(normalized(raw, covered)[0], [end for ends in margins[::-1] for end in ends])
 
 
 def overlays(images: Tensor, raw: Tensor, colormap: str, alpha: float) -> Tensor:

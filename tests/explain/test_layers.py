@@ -177,6 +177,47 @@ def test_a_model_that_crops_its_input_is_refused_with_the_reasons():
         Explainer(model)(torch.randn(2, 1, 32, 32))
 
 
+def blurring_detector(axes):
+    """Its map peaks where the input does, and each position sees its neighbours, as in a CNN."""
+    model, bell = detector(axes), 9.0 - torch.arange(-8, 9).abs()
+    model[0] = getattr(nn, f"Conv{axes}d")(1, 1, 17, padding=8, bias=False)
+    model[0].weight.data[0, 0] = bell if axes == 1 else bell.outer(bell)
+    return model
+
+
+PREPARATIONS = {
+    "a central crop": lambda x: x[..., 6:-6, 8:-8],
+    "a crop of one side": lambda x: x[..., 8:],
+    "a flipped crop": lambda x: x[..., 8:, :].flip(2).mT,
+    "a crop after enlarging": lambda x: F.interpolate(x, scale_factor=2)[..., 16:-16, 16:-16],
+    "a crop that is enlarged": lambda x: F.interpolate(x[..., 7:-7, 7:-7], (64, 80)),
+    "a standardised crop": lambda x: (x[..., 8:] - x[..., 8:].mean()) / 3,
+    "padding": lambda x: F.pad(x, (0, 8, 6, 0)),
+    "a mask": lambda x: x * F.pad(torch.ones(58, 74), [3] * 4),
+    "resizing": lambda x: F.interpolate(x, (101, 93), mode="bilinear"),
+}
+
+
+@pytest.mark.parametrize("kind", PREPARATIONS)
+def test_the_map_allows_for_what_the_model_crops_or_pads(kind):
+    model = Net(lambda m, x: m.net(PREPARATIONS[kind](x)), net=blurring_detector(2))
+    result = Explainer(model)(spot((2, 1, 64, 80), 11, 68), 0)
+    assert peak(result) == pytest.approx((11, 68), abs=1)
+    assert bool(result.margins) == (kind not in ("a mask", "resizing"))
+    brightest = result.overlay(colormap="gray", alpha=1)[0, 0, 0].argmax()
+    assert divmod(int(brightest), 80) == peak(result)
+
+
+def test_margins_are_measured_for_each_size_and_only_on_the_layer_s_own_branch():
+    model = Net(lambda m, x: m.net(F.pad(x, (0, -x.shape[2] % 8))), net=blurring_detector(1))
+    explain = Explainer(model)
+    for length in 64, 59:
+        assert peak(explain(spot((1, 1, length), 55))) == (55,)
+    model = Net(lambda m, x: m.part(x[..., 4:]) + m.whole(x), part=detector(1), whole=detector(1))
+    assert Explainer(model, "whole.0")(spot((1, 1, 64), 9)).margins == ()
+    assert Explainer(model, "part.0")(spot((1, 1, 64), 9)).margins == ((4, 0),)
+
+
 def test_a_grid_too_small_to_show_an_order_takes_the_layout_of_the_layers_before_it():
     blocks = [nn.Conv2d(8, 8, 7, stride, 3) for stride in (2, 2, 1, 1)]
     net = nn.Sequential(encoder(), *blocks, nn.AdaptiveAvgPool2d(1), nn.Flatten())
