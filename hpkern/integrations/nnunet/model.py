@@ -4,17 +4,14 @@ The steps are nnU-Net's. This adds the checks that it lacks.
 """
 
 import contextlib
-import gzip
 import io
 import json
-import math
 import pickle
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import nibabel as nib
 import numpy as np
 import torch
 from nnunetv2.imageio.tif_reader_writer import Tiff3DIO
@@ -26,7 +23,7 @@ from torch import Tensor
 
 from hpkern._files import Save
 from hpkern.integrations.nnunet.predictor import Predictor
-from hpkern.integrations.nnunet.scans import Scan
+from hpkern.integrations.nnunet.scans import Scan, check_whole, reading
 
 _TWO_FILE_ENDINGS = (".mhd", ".nhdr", ".hdr", ".img", ".img.gz")
 
@@ -99,7 +96,7 @@ class Model:
         image, properties = self._read(scan)
         labels = None
         if previous_labels is not None:
-            with _reading([previous_labels]):
+            with reading([previous_labels]):
                 labels, _ = self._reader.read_seg(str(previous_labels))
             if labels.shape[1:] != image.shape[1:]:
                 raise ValueError(f"the labels in {previous_labels} are not of this scan's size")
@@ -137,7 +134,7 @@ class Model:
         """They are read back, since ITK does not notice when a full disk cuts a file short."""
         try:
             self._reader.write_seg(labels, str(path), properties)
-            _check_whole(path)
+            check_whole(path)
             self._reader.read_seg(str(path))
         except (RuntimeError, EOFError) as error:
             raise OSError("it was not written whole; is the disk full?") from error
@@ -146,7 +143,7 @@ class Model:
         first = scan.files[0]
         if isinstance(self._reader, Tiff3DIO) and not first.stem.endswith("_0000"):
             raise ValueError("nnU-Net finds a TIFF's spacing only if the name ends in _0000")
-        with _reading(scan.files):
+        with reading(scan.files):
             image, properties = self._reader.read_images([str(path) for path in scan.files])
         if len(image) != self.channels:
             raise ValueError(f"it has {len(image)} channels, and the model takes {self.channels}")
@@ -155,25 +152,3 @@ class Model:
         if not np.ptp(image, axis=(1, 2, 3)).any():
             raise ValueError("it is blank")
         return image, properties
-
-
-@contextlib.contextmanager
-def _reading(files: Sequence[Path]) -> Iterator[None]:
-    """Turn the errors of the libraries behind nnU-Net's readers into one line."""
-    try:
-        for path in files:
-            _check_whole(path)
-        yield
-    except Exception as error:
-        cause = str(error).strip().rpartition("\n")[2] or "they are not in one grid"
-        raise ValueError(f"cannot read {', '.join(map(str, files))}: {cause}") from error
-
-
-def _check_whole(path: Path) -> None:
-    """ITK reads a NIfTI file that is cut short, or fails gzip's checksum, without an error."""
-    if path.name.lower().endswith((".nii", ".nii.gz")):
-        image: Any = nib.load(path)
-        with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rb") as file:
-            size = file.seek(0, io.SEEK_END)  # gzip gets there by decompressing
-        if size < image.dataobj.offset + math.prod(image.shape) * image.get_data_dtype().itemsize:
-            raise EOFError("the file is cut short")

@@ -5,6 +5,7 @@ import itertools
 import math
 import os
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from tqdm import tqdm
 
 from hpkern.integrations.nnunet import TRAINER_FOLDER
 from hpkern.integrations.nnunet.export import use_fast_export
+from hpkern.integrations.nnunet.scans import reading
 from hpkern.nn.acceleration.accelerate import accelerate
 
 Window = tuple[slice | int, ...]
@@ -49,6 +51,16 @@ class Predictor(nnUNetPredictor):
     def _speed_up(self) -> None:
         accelerate(self.network)
         use_fast_export(self)
+
+    def _manage_input_and_output_lists(self, *arguments: Any, **options: Any) -> Any:
+        """Refuse a file that is cut short before any is labelled. nnU-Net would label it."""
+        scans, results, earlier_stage = super()._manage_input_and_output_lists(
+            *arguments, **options
+        )
+        for path in filter(None, itertools.chain(*scans, earlier_stage)):
+            with reading([Path(path)]):
+                pass
+        return scans, results, earlier_stage
 
     def _internal_predict_sliding_window_return_logits(
         self, data: Tensor, slicers: Sequence[Window], do_on_device: bool = True

@@ -1,10 +1,16 @@
-"""Finding the scans to label, whose channels are files named as nnU-Net has them."""
+"""Finding the scans to label, whose channels are named as nnU-Net has them, and checking them."""
 
+import contextlib
+import gzip
+import io
+import math
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import nibabel as nib
 
 from hpkern.data.folders import first_few, visible_entries
 
@@ -68,3 +74,25 @@ def _files(named: Iterable[Path], endings: Sequence[str]) -> list[tuple[Path, st
         for path, ending in matches:
             found.setdefault(path.parent.resolve() / path.name, (path, ending))
     return list(found.values())
+
+
+@contextlib.contextmanager
+def reading(files: Sequence[Path]) -> Iterator[None]:
+    """Turn the errors of the libraries behind nnU-Net's readers into one line."""
+    try:
+        for path in files:
+            check_whole(path)
+        yield
+    except Exception as error:
+        cause = str(error).strip().rpartition("\n")[2] or "they are not in one grid"
+        raise ValueError(f"cannot read {', '.join(map(str, files))}: {cause}") from error
+
+
+def check_whole(path: Path) -> None:
+    """ITK reads a NIfTI file that is cut short, or fails gzip's checksum, without an error."""
+    if path.name.lower().endswith((".nii", ".nii.gz")):
+        image: Any = nib.load(path)
+        with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rb") as file:
+            size = file.seek(0, io.SEEK_END)  # gzip gets there by decompressing
+        if size < image.dataobj.offset + math.prod(image.shape) * image.get_data_dtype().itemsize:
+            raise EOFError("the file is cut short")

@@ -95,6 +95,21 @@ def test_the_network_is_accelerated_and_the_managers_reach_worker_processes(tmp_
     assert type(plans.get_label_manager(predictor.dataset_json)) is type(predictor.label_manager)
 
 
+@pytest.mark.parametrize(
+    ("method", "ending"),
+    [("predict_from_files", ".nii.gz"), ("predict_from_files_sequential", ".nii")],
+)
+def test_a_scan_that_is_cut_short_is_refused(tmp_path, method, ending):
+    folder = tiny.model_folder(tmp_path / "model", tiny.plans(), tiny.dataset(ending=ending))
+    path = tiny.write(tmp_path / f"in/a_0000{ending}", tiny.scan())
+    path.write_bytes(path.read_bytes()[:-3000])
+    (tmp_path / "out").mkdir()
+    predict = getattr(tiny.predictor(folder, nnunet.Predictor), method)
+    with pytest.raises(ValueError, match=r"cannot read .*a_0000\.nii"):
+        predict(str(path.parent), str(tmp_path / "out"))
+    assert not list(tmp_path.glob("out/a*"))
+
+
 def test_opens_a_bpca_model_without_the_environment_variable(tmp_path, monkeypatch):
     monkeypatch.delenv("nnUNet_extTrainer", raising=False)
     tiny.model_folder(tmp_path, tiny.plans(), tiny.dataset(), trainer=nnunet.nnUNetTrainerBPCA)
