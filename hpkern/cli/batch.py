@@ -109,15 +109,6 @@ def _launched_rank() -> tuple[int, int]:
 
 
 @contextlib.contextmanager
-def resumable() -> Iterator[None]:
-    """Decorates a command that has --resume, so that Ctrl-C tells of it."""
-    try:
-        yield
-    except KeyboardInterrupt:
-        raise KeyboardInterrupt("Repeat the command with --resume to go on.") from None
-
-
-@contextlib.contextmanager
 def progress(path: Path) -> Iterator[Callable[[float], None]]:
     """A bar for the work on one large file. Yields a function of the share that is done."""
     from rich.console import Console

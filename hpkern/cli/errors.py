@@ -53,12 +53,13 @@ class ReportingGroup(TyperGroup):
 
 
 @contextlib.contextmanager
-def resumable(run: Path) -> Iterator[None]:
-    """Make Ctrl-C tell the user that the run in this folder can be resumed."""
+def resumable(run: Path | None = None) -> Iterator[None]:
+    """Make Ctrl-C tell how to go on: with the run in this folder, or else with --resume."""
     try:
         yield
     except KeyboardInterrupt:
-        raise KeyboardInterrupt(f"Repeat the command to resume the run in {run}.") from None
+        how = "with --resume to go on" if run is None else f"to resume the run in {run}"
+        raise KeyboardInterrupt(f"Repeat the command {how}.") from None
 
 
 def describe(error: Exception) -> str:

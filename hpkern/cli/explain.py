@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from hpkern.cli import batch
+from hpkern.cli.errors import resumable
 from hpkern.cli.options import Cpu, Force, Overwrite, Resume, Shard, chosen_device
 
 if TYPE_CHECKING:
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 _SLIDE_ENDINGS = (".png", ".csv", ".maps.ome.tiff")
 
 
-@batch.resumable()
+@resumable()
 def explain(
     run: Annotated[
         Path,

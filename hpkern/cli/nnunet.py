@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from hpkern.cli import batch
+from hpkern.cli.errors import resumable
 from hpkern.cli.options import Cpu, Overwrite, Resume, Shard, chosen_device
 
 app = typer.Typer(no_args_is_help=True, help="Train and predict with nnU-Net, sooner.")
@@ -20,7 +21,7 @@ def trainers() -> None:
 
 
 @app.command()
-@batch.resumable()
+@resumable()
 def predict(
     model_folder: Annotated[
         Path, typer.Argument(help="An nnU-Net model: the folder with plans.json and fold_0.")

@@ -6,10 +6,11 @@ from typing import Annotated
 import typer
 
 from hpkern.cli import batch
+from hpkern.cli.errors import resumable
 from hpkern.cli.options import Cpu, Force, Overwrite, Resume, Shard, chosen_device
 
 
-@batch.resumable()
+@resumable()
 def segment(
     run: Annotated[Path, typer.Argument(help="A finished run of `hpkern train segmentation`.")],
     images: Annotated[

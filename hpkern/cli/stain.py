@@ -8,6 +8,7 @@ from typing import Annotated, Literal
 import typer
 
 from hpkern.cli import batch
+from hpkern.cli.errors import resumable
 from hpkern.cli.options import Overwrite, Resume, Shard, chosen_device
 
 app = typer.Typer(no_args_is_help=True, help="Work with stained histology images.")
@@ -72,7 +73,7 @@ def jitter(
 
 
 @app.command()
-@batch.resumable()
+@resumable()
 def normalize(
     images: Annotated[list[Path], typer.Argument(help="Images or slides, or folders of them.")],
     out: Annotated[

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from hpkern._runtime.dtypes import real_dtype
 from hpkern._runtime.validation import check_tensor
 
 # The elastic field is smoothed from noise at a grid of knots, which reaches beyond the borders.
@@ -73,5 +74,4 @@ def _check_floats(shape: tuple[int, ...], **tensors: Tensor | None) -> None:
     """float32, or float64 for the reference."""
     for name, tensor in tensors.items():
         if tensor is not None:
-            dtype = torch.float64 if tensor.dtype == torch.float64 else torch.float32
-            check_tensor(tensor, name, shape, dtype)
+            check_tensor(tensor, name, shape, real_dtype(tensor))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from hpkern._runtime.caching import cached
-from hpkern._runtime.dtypes import FLOATS
+from hpkern._runtime.dtypes import FLOATS, real_dtype
 
 Shape = tuple[int, ...]
 Size = int | Sequence[int] | None
@@ -105,8 +105,7 @@ def plan_shapes(
             f"per-element weights must end in the features' size {source}, got {weights}"
         )
     target = source if size is None else _checked_size(size, features)
-    result_dtype = torch.float64 if dtype is torch.float64 else torch.float32
-    return Plan((images, classes, *source), (images, classes, *target), result_dtype)
+    return Plan((images, classes, *source), (images, classes, *target), real_dtype(dtype))
 
 
 def _checked_size(size: Sequence[Any], features: Shape) -> list[Any]:

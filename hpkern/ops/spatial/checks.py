@@ -21,14 +21,6 @@ MAX_BINS = 128
 _SIGMAS_KEPT = 3
 
 
-def real_dtype(*tensors: Tensor | None) -> torch.dtype:
-    """The type of the arithmetic: float64 if any tensor has it, and float32 otherwise."""
-    for tensor in tensors:
-        if tensor is not None and tensor.dtype == torch.float64:
-            return torch.float64
-    return torch.float32
-
-
 def check_real(first: Tensor, *others: Tensor | None) -> None:
     """For the operators, which convert nothing."""
     dtypes = {each.dtype for each in (first, *others) if each is not None}

@@ -6,6 +6,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from hpkern._runtime.dtypes import real_dtype
 from hpkern._runtime.validation import common_device
 from hpkern.ops.spatial import checks, operators, reference
 from hpkern.ops.spatial.checks import Padding
@@ -57,7 +58,7 @@ def warp(
     rule, fill = checks.split_padding(padding)
     backend = KERNELS.select(common_device(volume, field, affine), backend)
     if mode == "nearest":
-        real = checks.real_dtype(field, affine)
+        real = real_dtype(field, affine)
         field, affine = (
             None if each is None else each.detach().to(real) for each in (field, affine)
         )
@@ -65,7 +66,7 @@ def warp(
         if backend == "reference":
             return reference.warp_nearest(volume.detach(), field, affine, size, rule, outside)
         return operators.warp_nearest(volume.detach(), field, affine, size, rule, outside, backend)
-    real = checks.real_dtype(volume, field)
+    real = real_dtype(volume, field)
     field, affine = (None if each is None else each.to(real) for each in (field, affine))
     if backend == "reference":
         return reference.warp(volume.to(real), field, affine, size, rule, fill)
@@ -80,7 +81,7 @@ def compose_fields(first: Tensor, second: Tensor, *, backend: str | None = None)
     """
     checks.check_fields(first, second)
     backend = KERNELS.select(common_device(first, second), backend)
-    real = checks.real_dtype(first, second)
+    real = real_dtype(first, second)
     fields = first.to(real), None if second is first else second.to(real)
     if backend == "reference":
         return reference.compose(*fields)
@@ -95,7 +96,7 @@ def integrate_velocity(velocity: Tensor, steps: int = 7, *, backend: str | None 
     if not 0 <= steps <= _MAX_SQUARINGS:
         raise ValueError(f"the number of squarings must be from 0 to {_MAX_SQUARINGS}, got {steps}")
     checks.check_fields(velocity, velocity)
-    field = velocity.to(checks.real_dtype(velocity)) * 0.5**steps
+    field = velocity.to(real_dtype(velocity)) * 0.5**steps
     for _ in range(steps):
         field = compose_fields(field, field, backend=backend)
     return field
@@ -111,7 +112,7 @@ def gaussian_smooth(
     """
     checks.check_volume(volume)
     sigma = checks.per_axis(sigma, float, "sigma")
-    backend, volume = KERNELS.select(volume.device, backend), volume.to(checks.real_dtype(volume))
+    backend, volume = KERNELS.select(volume.device, backend), volume.to(real_dtype(volume))
     if backend == "reference":
         return reference.gaussian_smooth(volume, sigma)
     return operators.gaussian_smooth(volume, sigma, backend)
@@ -202,7 +203,7 @@ def _comparable(
         weight = weight.expand(-1, first.shape[1], -1, -1, -1)
     checks.check_pair(first, second, weight)
     common_device(first, second, weight)
-    real = checks.real_dtype(first, second)
+    real = real_dtype(first, second)
     return first.to(real), second.to(real), None if weight is None else weight.detach().to(real)
 
 

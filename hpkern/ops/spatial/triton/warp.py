@@ -8,7 +8,8 @@ import triton.language as tl
 from torch import Tensor
 
 from hpkern._runtime import triton_launch
-from hpkern.ops.spatial.checks import PADDINGS, real_dtype
+from hpkern._runtime.dtypes import real_dtype
+from hpkern.ops.spatial.checks import PADDINGS
 
 _VOXELS = 256
 _ZEROS, _BORDER, _FILL = (
