@@ -34,6 +34,25 @@ def test_items_are_resized_uint8_images_with_their_class(tmp_path):
     assert torch.equal(image, torch.from_numpy(expected).permute(2, 0, 1))
 
 
+def test_16_bit_images_share_one_depth(tmp_path):
+    """A dim image that was judged alone would become as bright as the others."""
+    random = np.random.default_rng(0)
+    draw(tmp_path, "a/eight.png")
+    for name in TWO_CLASSES:
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        top = 1000 if name.startswith("a") else 4000
+        Image.fromarray(random.integers(top - 50, top, (8, 8), "u2")).save(tmp_path / name)
+    images = load_images(tmp_path, 8, image_level=True)
+    levels = [round(images.image(index).float().mean().item(), -1) for index in (0, 5)]
+    assert (levels, images.summary()["bits"]) == ([60, 250], 12)
+    assert (
+        read_image(tmp_path / "a/a0.png", images.bits) == images.image(0)[0, ..., None].numpy()
+    ).all()
+    assert (read_image(tmp_path / "a/eight.png", 12) == read_image(tmp_path / "a/eight.png")).all()
+    with pytest.raises(ValueError, match="need 12 bits, and the other images were scaled from 10"):
+        read_image(tmp_path / "b/b0.png", 10)
+
+
 @pytest.mark.parametrize("start", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
 def test_loader_workers_share_the_cache(tmp_path, start):
     images = load_images(draw(tmp_path, *TWO_CLASSES), 8, image_level=True)

@@ -10,7 +10,7 @@ import torch
 from hpkern._files import WriteError
 from hpkern.data.contents import Content, content_of
 from hpkern.data.folders import first_few
-from hpkern.data.images.files import read_image, read_mask, resize_image
+from hpkern.data.images.files import read_image_and_bits, read_mask, resize_image
 from hpkern.data.images.record import Record
 from hpkern.data.scratch import Scratch
 
@@ -23,14 +23,27 @@ class Original(NamedTuple):
     image: Content
     mask: Content | None
     nbytes: int
+    bits_needed: int | None
 
 
 class ImageCache:
+    """
+    Attributes:
+        bits: The one depth of all 16-bit images that state none, if there are any. Judged alone, a
+            dim image would be brightened up to the level of a bright one.
+    """
+
     def __init__(self, records: Sequence[Record], size: int) -> None:
         self.size, self._mask_offset = size, 3 * size * size
         planes = 4 if any(record.mask for record in records) else 3
         self._scratch = Scratch(len(records), planes * size * size)
-        self.originals = self._fill(records)
+        self.bits: int | None = None
+        self.originals = self._fill(list(enumerate(records)))
+        needs = [each.bits_needed or 0 for each in self.originals]
+        self.bits = max(needs, default=0) or None
+        dim = [(at, records[at]) for at, bits in enumerate(needs) if 0 < bits < (self.bits or 0)]
+        for (index, _), original in zip(dim, self._fill(dim), strict=True):
+            self.originals[index] = original
 
     def image(self, index: int) -> torch.Tensor:
         """uint8, (3, size, size)."""
@@ -44,11 +57,11 @@ class ImageCache:
         self._scratch.read_into(index, pixels, self._mask_offset)
         return torch.from_numpy(pixels > 0)
 
-    def _fill(self, records: Sequence[Record]) -> list[Original]:
+    def _fill(self, records: Sequence[tuple[int, Record]]) -> list[Original]:
         originals, faults = [], []
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
             for start in range(0, len(records), _QUEUED):
-                queued = enumerate(records[start : start + _QUEUED], start)
+                queued = records[start : start + _QUEUED]
                 for job in [pool.submit(self._store, *each) for each in queued]:
                     try:
                         originals.append(job.result())
@@ -61,7 +74,7 @@ class ImageCache:
         return originals
 
     def _store(self, index: int, record: Record) -> Original:
-        image, in_mask = read_image(record.path), None
+        (image, bits_needed), in_mask = read_image_and_bits(record.path, self.bits), None
         self._scratch.write(index, resize_image(image, self.size))
         if record.mask:
             mask = read_mask(record.mask)
@@ -72,4 +85,4 @@ class ImageCache:
                 )
             self._scratch.write(index, resize_image(mask, self.size), self._mask_offset)
             in_mask = content_of(record.mask, mask)
-        return Original(content_of(record.path, image), in_mask, image.nbytes)
+        return Original(content_of(record.path, image), in_mask, image.nbytes, bits_needed)

@@ -23,21 +23,40 @@ _READ_ERRORS = (
 )
 
 
-def read_image(path: str | Path) -> np.ndarray:
+def read_image(path: str | Path, bits: int | None = None) -> np.ndarray:
     """Return a file's picture as a viewer shows it: H×W×3 uint8 sRGB, upright.
 
     EXIF orientation and any ICC profile are applied, 16 bits are scaled to 8, floats in [0, 1] to
     0-255, and what is transparent becomes white, like glass. Pillow's limit of about 179 million
     pixels applies.
+
+    Cameras store 8 to 14 bits in 16. Unless the file says how many, they are `bits`, or else the
+    fewest that hold this picture. Give `bits` for images whose brightness must be comparable.
     """
+    return read_image_and_bits(path, bits)[0]
+
+
+def read_image_and_bits(path: str | Path, bits: int | None = None) -> tuple[np.ndarray, int | None]:
+    """`read_image`, and the fewest bits that hold the picture if its depth was open to doubt."""
     with _opened(path) as opened:
-        image = opened.picture() if isinstance(opened, Raster) else ImageOps.exif_transpose(opened)
-        profile = image.info.get("icc_profile")
-        if not image.has_transparency_data:
-            return np.array(to_srgb(image, profile))
-        image = image.convert("LA" if image.mode in ("L", "LA") else "RGBA")
-        white = Image.new("RGB", image.size, "white")
-        return np.array(Image.composite(to_srgb(image, profile), white, image.getchannel("A")))
+        if not isinstance(opened, Raster):
+            return _on_white(ImageOps.exif_transpose(opened)), None
+        needed = opened.bits_needed()
+        if needed and bits and needed > bits:
+            raise ValueError(
+                f"its values need {needed} bits, and the other images were scaled from {bits}; "
+                "scale it alike, and save it with 8 bits"
+            )
+        return _on_white(opened.picture(needed and (bits or needed))), needed
+
+
+def _on_white(image: Image.Image) -> np.ndarray:
+    profile = image.info.get("icc_profile")
+    if not image.has_transparency_data:
+        return np.array(to_srgb(image, profile))
+    image = image.convert("LA" if image.mode in ("L", "LA") else "RGBA")
+    white = Image.new("RGB", image.size, "white")
+    return np.array(Image.composite(to_srgb(image, profile), white, image.getchannel("A")))
 
 
 def read_mask(path: str | Path) -> np.ndarray:

@@ -61,6 +61,7 @@ class ImageSet:
     """Images by index.
 
     Attributes:
+        bits: what `read_image` needs to read an image as the set did.
         classes: the labels' names, sorted.
         labels: each image's index into `classes`.
         groups: each image's unit in a split: its group, or itself if `image_level`. Units that
@@ -82,6 +83,11 @@ class ImageSet:
         self.records, self.image_level, self.notes = list(records), image_level, list(notes)
         self.skipped = skipped
         self._cache = ImageCache(records, size)
+        self.bits = self._cache.bits
+        if self.bits:
+            self.notes.append(
+                f"16-bit images that state no depth are scaled from {self.bits} bits."
+            )
         self._class_names = [record.label or "" for record in records]
         self.classes = sorted(set(self._class_names))
         numbers = {name: number for number, name in enumerate(self.classes)}
@@ -164,6 +170,7 @@ class ImageSet:
             "images": len(self),
             "groups": len(set(self.groups)),
             "image_level": self.image_level,
+            "bits": self.bits,
             "classes": [
                 {"name": name, "images": images[name], "groups": groups[name]}
                 for name in self.classes

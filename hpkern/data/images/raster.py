@@ -31,11 +31,21 @@ class Raster(NamedTuple):
             return cls(values)
         return cls(values[..., :-1], values[..., -1:])
 
-    def picture(self) -> Image.Image:
-        """As a viewer shows it, in 8 bits and upright."""
+    def bits_needed(self) -> int | None:
+        """The fewest bits that hold its values, where neither the file nor they tell the depth."""
+        if self.bits or self.colours.dtype.kind not in "iu" or self.colours.dtype == np.uint8:
+            return None
+        return None if _is_widened(self.colours) else bits_in_use(self.colours, self._depths)
+
+    @property
+    def _depths(self) -> tuple[int, ...]:
         # A viewer shows 0 as white and the type's top as black, so high values are the dim ones.
-        depths = (8, 10, 12, 16) if self.is_inverted else _CAMERA_BITS
-        levels = _to_eight_bits(self.colours, self.bits, depths)
+        return (8, 10, 12, 16) if self.is_inverted else _CAMERA_BITS
+
+    def picture(self, bits: int | None = None) -> Image.Image:
+        """As a viewer shows it, in 8 bits and upright. `bits` is for a file that tells no depth."""
+        depths = self._depths
+        levels = _to_eight_bits(self.colours, self.bits or bits, depths)
         if self.is_inverted:
             levels = 255 - levels
         if self.alpha is not None:
@@ -94,10 +104,19 @@ def bits_in_use(values: np.ndarray, depths: tuple[int, ...] = _CAMERA_BITS) -> i
 
     These are the fewest that hold all but a few pixels, since hot pixels may be at any level.
     """
-    hot = max(1, int(_HOT_SHARE * values.shape[0] * values.shape[1]))
-    brightest = values.max(axis=2)
-    lit = brightest[brightest > 0]
-    # Software widens 8 bits to 16 by a factor of 256 or 257, however dark the picture is.
-    if len(lit) > 2 * hot and any(np.count_nonzero(lit % step) <= hot for step in (256, 257)):
+    if _is_widened(values):
         return 16
-    return next(each for each in depths if np.count_nonzero(lit >= 2**each) <= hot)
+    lit, hot = _lit_pixels(values)
+    return next((each for each in depths if np.count_nonzero(lit >= 2**each) <= hot), 16)
+
+
+def _is_widened(values: np.ndarray) -> bool:
+    """Software widens 8 bits to 16 by a factor of 256 or 257, however dark the picture is."""
+    lit, hot = _lit_pixels(values)
+    return len(lit) > 2 * hot and any(np.count_nonzero(lit % step) <= hot for step in (256, 257))
+
+
+def _lit_pixels(values: np.ndarray) -> tuple[np.ndarray, int]:
+    """The brightest channel of each pixel that is not black, and how many of them may be hot."""
+    brightest = values.max(axis=2).astype(np.int32)
+    return brightest[brightest > 0], max(1, int(_HOT_SHARE * brightest.size))

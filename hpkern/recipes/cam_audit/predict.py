@@ -35,5 +35,12 @@ def load(folder: Path, model: str | None) -> Predictor:
     probes = [fold.for_scores.probe for name, fold in folds.items() if model in ("mean", name)]
     normalize, network = Normalize.of(settings.backbone), ProbeEnsemble(trunk, probes)
     return Predictor(
-        model, classes, settings.size, normalize, network, results.protocol, ProbeEnsemble.maps
+        model,
+        classes,
+        settings.size,
+        normalize,
+        network,
+        results.protocol,
+        ProbeEnsemble.maps,
+        results.data.bits,
     )

@@ -77,7 +77,8 @@ def save_maps(
         record, file = images.records[index], f"{folder}/{number:03}.png"
 
         def save(path: Path, source: Path = record.path, maps: Tensor = maps) -> None:
-            Image.fromarray(map_strip(read_image(source), maps)).save(path, compress_level=1)
+            strip = map_strip(read_image(source, images.bits), maps)
+            Image.fromarray(strip).save(path, compress_level=1)
 
         run.write(file, save)
         entries.append({"file": file, "image": record.name, "caption": caption})

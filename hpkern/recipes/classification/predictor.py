@@ -31,6 +31,7 @@ class Predictor:
         normalize: Turns uint8 images into the network's inputs.
         protocol: The run's protocol, in a few words.
         maps: Takes the network and its inputs; gives logits (N, K) and signed maps (N, K, h, w).
+        bits: The depth that its 16-bit training images were scaled from.
     """
 
     model: str
@@ -40,6 +41,7 @@ class Predictor:
     network: nn.Module
     protocol: str
     maps: Callable[[Any, Tensor], tuple[Tensor, Tensor]] = Classifier.maps
+    bits: int | None = None
 
     def __str__(self) -> str:
         return f"{self.model} ({self.protocol})"
@@ -59,6 +61,7 @@ class _Class(BaseModel):
 class _Data(BaseModel):
     label: str
     classes: list[_Class]
+    bits: int | None = None
 
 
 class ClassifierResults(BaseModel):

@@ -15,7 +15,7 @@ def explain_file(
     predictor: Predictor, path: Path, top: int, device: str
 ) -> tuple[str, float, Image.Image]:
     """The predicted class, its probability, and the image beside its `top` classes' maps."""
-    image = read_image(path)
+    image = read_image(path, predictor.bits)
     batch = torch.from_numpy(resize_image(image, predictor.size)).movedim(2, 0)[None]
     (logits,), (maps,) = predictor(batch.to(device))
     if not logits.isfinite().all():

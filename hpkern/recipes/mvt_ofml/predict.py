@@ -27,5 +27,12 @@ def load(folder: Path, model: str | None = None) -> Predictor:
     saved.load_weights(network, name)
     normalize = Normalize.of(settings.backbone)
     return Predictor(
-        name, classes, settings.size, normalize, network, results.protocol, MvtOfml.maps
+        name,
+        classes,
+        settings.size,
+        normalize,
+        network,
+        results.protocol,
+        MvtOfml.maps,
+        results.data.bits,
     )

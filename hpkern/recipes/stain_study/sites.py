@@ -61,7 +61,9 @@ class Sites:
         for index, record in enumerate(self.records):
             slides[record.site, record.group].append(index)
         self.slides = list(slides.values())
-        self.images = patches.ImageStore(read_image(record.path) for record in self.records)
+        self.images = patches.ImageStore(
+            read_image(record.path, self._checked.bits) for record in self.records
+        )
         self._refuse_small_images(settings.patch_size)
         share = _ALL_TRAINING_PATCHES // int(self.trains.sum())
         self._training_patches = min(_TRAINING_PATCHES, max(2, share))

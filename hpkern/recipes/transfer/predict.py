@@ -45,5 +45,11 @@ def load(folder: Path, model: str | None) -> Predictor:
     run.load_weights(network, trial.training)
     normalize = normalizer(run.settings, arm.backbone)
     return Predictor(
-        model, results.classes, run.settings.size, normalize, network, results.protocol
+        model,
+        results.classes,
+        run.settings.size,
+        normalize,
+        network,
+        results.protocol,
+        bits=results.data.bits,
     )
