@@ -31,6 +31,8 @@ def test_a_tables_columns_are_matched_to_the_channels_by_name(tmp_path):
     (tmp_path / "new.csv").write_text("FLAIR;t1;label\nb.nii;a.nii;c.nii")
     [case] = find_scans([tmp_path / "new.csv"], ["T1", "flair"], Path())
     assert [file.name for file in (*case.image_files, case.labels)] == ["a.nii", "b.nii", "c.nii"]
+    with pytest.raises(ValueError, match="the network's names"):  # by position, FLAIR would be T1w
+        find_scans([tmp_path / "new.csv"], ["T1w", "flair"], Path())
 
 
 @pytest.mark.parametrize(

@@ -110,6 +110,16 @@ def test_nnunet(tmp_path):
     assert found.label_names[1] == "liver"
 
 
+@pytest.mark.parametrize("name", ["patient{}_frame{}", "BraTS-GLI-0000{}-00{}", "UW_Case-{}_day{}"])
+def test_scans_whose_names_number_one_person_stay_together(tmp_path, name):
+    stems = [name.format(person, scan) for person in (1, 2, 11) for scan in (0, 1)]
+    make(tmp_path, *(f"{kind}Tr/{stem}.nii" for kind in ("images", "labels") for stem in stems))
+    found = find_volumes(tmp_path)
+    parts = sorted(sorted(case.name for case in part) for part in split_volumes(found, 0).values())
+    assert parts == sorted([stems[:2], stems[2:4], stems[4:]])
+    assert f"{stems[1]} with {stems[0]}" in found.notes[0]
+
+
 def nnunet(root, channels=("T1", "CT"), **listing):
     for case in "abc":
         make(root, f"labelsTr/{case}.nii", *(f"imagesTr/{case}_{n:04}.nii" for n in range(2)))

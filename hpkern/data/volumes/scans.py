@@ -88,6 +88,14 @@ def _rows_of(path: Path, channel_names: Sequence[str]) -> Iterator[Case]:
     order = (
         [own.index(name) for name in wanted] if sorted(own) == sorted(wanted) else range(len(own))
     )
+    if len(own) == len(wanted) and any(
+        own[index] in wanted and own[index] != name
+        for index, name in zip(order, wanted, strict=True)
+    ):
+        raise ValueError(
+            f"{path} has the channels {list(found.channel_names)}, and the network takes "
+            f"{list(channel_names)}; give the columns the network's names"
+        )
     for case in [*found.cases, *filter(None, [found.atlas])]:
         image, *more = (case.image_files[index] for index in order)
         yield replace(case, image=image, more_channels=tuple(more))

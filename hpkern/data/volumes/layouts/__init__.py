@@ -5,11 +5,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from hpkern.data.folders import unused_files
-from hpkern.data.subjects import spelt_alike
+from hpkern.data.folders import first_few, unused_files
+from hpkern.data.subjects import merged, repeats, spelt_alike
 from hpkern.data.volumes.case import Case, VolumeSet, files_read_for
 from hpkern.data.volumes.formats import FORMATS
 from hpkern.data.volumes.layouts import dataset_json, folders, table
+from hpkern.data.volumes.layouts.names import person_in
 
 
 class Layout(NamedTuple):
@@ -57,11 +58,18 @@ def find_volumes(path: Path, one_row_per_subject: bool = False) -> VolumeSet:
         )
     cases = [*found.cases, *filter(None, [found.atlas])]
     skipped = unused_files([path], [*sources, *files_read_for(cases)])
-    return dataclasses.replace(_with_one_spelling(found, cases), skipped=tuple(skipped))
+    subjects, notes = spelt_alike(case.subject for case in cases), found.notes
+    if layout.read is not table.read:  # only a table states its subjects
+        guessed, subjects = subjects, merged(subjects, repeats(map(person_in, subjects)))
+        pairs = zip(guessed, subjects, strict=True)
+        if joined := [*dict.fromkeys(f"{own} with {new}" for own, new in pairs if own != new)]:
+            notes += (f"Taken for one person by their names: {first_few(joined)}.",)
+    found = _with_subjects(found, cases, subjects)
+    return dataclasses.replace(found, skipped=tuple(skipped), notes=notes)
 
 
-def _with_one_spelling(found: VolumeSet, cases: list[Case]) -> VolumeSet:
-    spelt = zip(cases, spelt_alike(case.subject for case in cases), strict=True)
+def _with_subjects(found: VolumeSet, cases: list[Case], subjects: list[str]) -> VolumeSet:
+    spelt = zip(cases, subjects, strict=True)
     new = {case: dataclasses.replace(case, subject=subject) for case, subject in spelt}
     return dataclasses.replace(
         found,

@@ -16,6 +16,10 @@ _SHORT_PARTS = {
     "dev": "validation",
     "ts": "test",
 }
+_NUMBERED_PERSON = re.compile(
+    r"(?<![a-z])(pat(ient)?|sub(j(ect)?)?|participant|case|mouse|brats-[a-z]+)[ _-]?\d+",
+    re.IGNORECASE,
+)
 
 
 def case_names(images: Sequence[Path]) -> list[str]:
@@ -40,6 +44,12 @@ def subject_in(name: str, guess: bool = True) -> str | None:
     if match := re.match(r"sub-[^\W_]+|OAS\d_\d+", name.removeprefix("OASIS_")):
         return match[0]
     return None
+
+
+def person_in(name: str) -> str | None:
+    """The start of a name that numbers a person, as in patient7_frame2 or BraTS-GLI-00008-001."""
+    match = _NUMBERED_PERSON.search(name)
+    return subjects.plain_spelling(name[: match.end()]) if match else None
 
 
 def part_named(name: str) -> str | None:
