@@ -1,9 +1,11 @@
 """Walking the folders that users give as input."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 _MAX_NAMED = 8
+_NO_FILE_NAME = re.compile(r"[\0\ud800-\udbff]|[^/]{256}|^/+$")
 
 
 def is_hidden(path: Path) -> bool:
@@ -31,6 +33,8 @@ def unused_files(named: Iterable[Path], used: Iterable[Path]) -> list[Path]:
 def listed_path(listing: Path, text: str) -> Path:
     """The file that an entry of a table or of a JSON file means. A name may start with ~."""
     name = text.strip().replace("\\", "/")
+    if _NO_FILE_NAME.search(name):
+        raise ValueError(f"{listing} lists {name[:80]!r}, which cannot be the name of a file")
     return listing.parent / (Path(name).expanduser() if name.startswith("~/") else name)
 
 

@@ -25,6 +25,8 @@ def read_tiff(file: IO[bytes]) -> Raster | None:
         page = series.keyframe
         if page.photometric > PHOTOMETRIC.RGB:
             return None
+        if page.dtype is None:
+            raise ValueError(f"its samples of {page.bitspersample} bits are of no known type")
         _check_whole(tiff, series)
         values, pixels = series.asarray(), next(iter(ome_pixels(tiff)), {})
         plane = [series.axes.index(axis) for axis in "YX"]

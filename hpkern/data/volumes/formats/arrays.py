@@ -1,6 +1,7 @@
 """NumPy's .npy and .npz files."""
 
 import math
+import tokenize
 import zipfile
 from pathlib import Path
 from typing import IO, Any
@@ -83,7 +84,7 @@ def _read_array(file: IO[bytes]) -> np.ndarray:
         is_version_1 = npy.read_magic(file) == (1, 0)
         read_header = npy.read_array_header_1_0 if is_version_1 else npy.read_array_header_2_0
         shape, fortran, dtype = read_header(file)
-    except ValueError as error:
+    except (ValueError, SyntaxError, TypeError, tokenize.TokenError) as error:
         raise EOFError(error) from error
     check_numbers(dtype)
     check_size(shape)

@@ -156,5 +156,5 @@ def _is_learn2reg(listing: dict) -> bool:
 
 
 def _twin_labels(image: Path) -> Path | None:
-    labels = image.parent.with_name(image.parent.name.replace("images", "labels")) / image.name
+    labels = image.parent.parent / image.parent.name.replace("images", "labels") / image.name
     return labels if labels != image and labels.exists() else None

@@ -95,7 +95,7 @@ def _channel_columns(path: Path, rows: tables.Table) -> list[int]:
 def _names_volume(table: Path, cell: str) -> bool:
     try:
         return is_volume(listed_path(table, cell))
-    except OSError:  # a remark can be too long for a file name
+    except (OSError, ValueError):  # a remark can be too long for a file name
         return False
 
 
