@@ -118,4 +118,4 @@ def _leads_to(call: ModelCall, inputs: Tensor, entrance: nn.Module, explained: L
     for hook in (lambda *_: None), disturb:
         with entrance.register_forward_pre_hook(hook), running.watching([explained.layer], keep):
             call.run(inputs.clone())
-    return len(outputs) == 2 and not torch.allclose(*outputs)
+    return len(outputs) == 2 and not torch.allclose(outputs[0], outputs[1])
