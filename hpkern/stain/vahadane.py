@@ -33,7 +33,7 @@ _MIDDLE, _HALF = (_UPPER + _LOWER) / 2, (_UPPER - _LOWER) / 2
 _TOTAL_AMOUNT = np.stack([np.cos(_MIDDLE), np.sin(_MIDDLE)]) / np.cos(_HALF)
 
 # What may have to be added to all densities, because the glass is not at the level `WHITE`.
-_WHITE_OFFSETS = np.log(np.arange(232, 257) / WHITE)
+_WHITE_OFFSETS = np.log(np.array([232, 256]) / WHITE)
 
 
 class Vahadane(SeparatingNormalizer):
@@ -77,9 +77,12 @@ def estimate_stains(tiles: Any) -> Tensor:
 
 def _white_offset(mean: np.ndarray, covariance: np.ndarray) -> np.ndarray:
     """(N, 1): the offset with which a plane through zero fits the densities best."""
-    means = mean[:, None] + _WHITE_OFFSETS[:, None]
-    second_moments = covariance[:, None] + means[..., None] * means[..., None, :]
-    return _WHITE_OFFSETS[np.linalg.eigvalsh(second_moments)[..., 0].argmin(1), None]
+    variances, axes = np.linalg.eigh(covariance)
+    normal = axes[..., 0]
+    slope, distance = normal.sum(1), (normal * mean).sum(1)
+    # Where the second stain is hardly stronger than the noise, the plane's tilt says nothing.
+    doubt = variances[:, 0].clip(1e-9) / variances[:, 1].clip(1e-9)
+    return (-distance * slope / (slope**2 + doubt)).clip(*_WHITE_OFFSETS)[:, None]
 
 
 def _best_angles(coordinates: np.ndarray, is_allowed: np.ndarray) -> tuple[float, float]:
@@ -96,7 +99,21 @@ def _best_angles(coordinates: np.ndarray, is_allowed: np.ndarray) -> tuple[float
     x_between, y_between = SPARSITY * below_upper[:2, None] - SPARSITY * below_lower[:2, :, None]
     costs = x_between * _TOTAL_AMOUNT[0] + y_between * _TOTAL_AMOUNT[1] + lower[:, None] + upper
     first, second = np.unravel_index(costs.argmin(), costs.shape)
-    return _LOWER[first, 0], _UPPER[0, second]
+    return (
+        _LOWER[first, 0] + _STEP * _vertex(costs[:, second], first),
+        _UPPER[0, second] + _STEP * _vertex(costs[first], second),
+    )
+
+
+def _vertex(costs: np.ndarray, least: int) -> float:
+    """How many steps beside the least cost a parabola through it and its neighbours is lowest.
+
+    Without this, a trace of noise could move a stain by a whole step, and colours by a few levels.
+    """
+    if not 0 < least < len(costs) - 1:
+        return 0
+    before, after = costs[[least - 1, least + 1]] - costs[least]
+    return (before - after) / (before + after) / 2 if 0 < before + after < np.inf else 0
 
 
 def _cost_outside(sums: np.ndarray, angles: np.ndarray) -> np.ndarray:

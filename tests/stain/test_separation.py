@@ -73,6 +73,14 @@ def test_alternating_minimisation_does_not_improve_on_vahadanes_stains():
     assert cost(found) < 1.001 * cost(learnt) and cost(found) < cost(unit(STAINS[0]))
 
 
+@separating
+@given(seed=st.integers(0, 1000))
+def test_rounding_the_input_hardly_moves_the_result(kind, seed):
+    torch.manual_seed(seed)
+    normalizer, images = kind().fit(), tissue((2, 33, 47)) / 255
+    assert 255 * distance(normalizer(images.half()), normalizer(images)) < 0.5
+
+
 def test_vahadane_draws_no_random_numbers():
     image, target = tissue((1, 48, 48))[0], template()
     before = torch.get_rng_state()
