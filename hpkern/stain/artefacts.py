@@ -15,7 +15,7 @@ from hpkern.ops.color.functional import gamut_weights
 from hpkern.stain.grid import EDGES, SQUARES, grid_of
 from hpkern.stain.ink import find_ink
 from hpkern.stain.staining import GLASS_LEVEL, Staining, glass_like
-from hpkern.stain.tissue import GLASS_FILL, measuring_backend
+from hpkern.stain.tissue import GLASS_FILL, judge, measuring_backend
 
 # In levels. Glass is pale, and over a large area it has no more contrast than a camera's noise.
 _MAX_GLASS_RANGE, _MIN_GLASS_GREEN = 14, 165
@@ -43,7 +43,9 @@ def hide(images: Tensor, staining: Staining) -> Hidden:
         grid = grid_of(image)
         if (glass := tinted_glass(flat_colours(grid), staining)) is not None:
             hidden = _paint(hidden, index, glass_weights(image[None], glass)[0], GLASS_FILL)
-        if staining.tells_translucent_ink and (ink := find_ink(image, grid)) is not None:
+        ink = find_ink(image, grid) if staining.tells_translucent_ink else None
+        # A pool of blood passes for red ink. If it were hidden, its rim would pass for tissue.
+        if ink is not None and not judge(hidden.images[index, None], staining).foreign[0]:
             hidden = _paint(hidden, index, ink, 0)
     return hidden
 

@@ -54,6 +54,11 @@ LIGHT = _gamut(_at_least(1, 0, 0, 130), _at_least(0, 1, 0, 130), _at_least(0, 0,
 # Grey, or tinted by the lamp, and too dark to be taken for glass by its brightness alone.
 DIM_GLASS = _gamut(_at_least(-0.5, 1, -0.5, -6), _at_least(0, 1, 0, 186), _at_least(0, -1, 0, -226))
 
+# Red cells can be as pink as heavily stained stroma. Only a lack of nuclei, which are dark or blue,
+# tells a pool of them from that.
+CRIMSON = _gamut(_at_least(1, -2, 0, 1), _at_least(1, 0, -1.4, 1))
+NUCLEI = _gamut(_at_least(-1, 0, 0, -105), _DARKER_THAN_GLASS, alternative=_at_least(-1, 0, 1, 5))
+
 
 def glass_like(colour: np.ndarray) -> np.ndarray:
     """Two gamuts that both hold one scan's tinted glass, with room for noise and uneven light."""
@@ -85,7 +90,8 @@ class Staining:
 
     Attributes:
         tissue, signature: Gamuts.
-        evidence: The gamuts whose counts tell an image's kind: tissue, other stains and signature.
+        evidence: The gamuts whose counts tell an image's kind: tissue, other stains, signature
+            and `CRIMSON`.
     """
 
     def __init__(
@@ -108,7 +114,7 @@ class Staining:
         self.tissue = _gamut(tint, *hues, _DARKER_THAN_GLASS, alternative=also)
         self.signature = _gamut(*signature, _DARKER_THAN_GLASS)
         other = _gamut(*other_stains, _DARKER_THAN_GLASS)
-        self.evidence = np.stack([self.tissue, other, self.signature])
+        self.evidence = np.stack([self.tissue, other, self.signature, CRIMSON])
         # Each holds the gamut for an image with bright glass, and then the one for dim glass.
         self._without_glass, self._with_glass = (
             [_gamut(tint, *hues, fade, alternative=each) for each in (_fringe(also), also)]

@@ -12,12 +12,13 @@ from hpkern._runtime import backends
 from hpkern.ops.color import functional as color
 from hpkern.stain.blocks import LARGE_BLOCK, blocks, subsample
 from hpkern.stain.levels import sums, to_levels
-from hpkern.stain.staining import DARKER_THAN_GLASS, DIM_GLASS, LIGHT, Staining
+from hpkern.stain.staining import DARKER_THAN_GLASS, DIM_GLASS, LIGHT, NUCLEI, Staining
 
 MIN_PIXELS = 16
 _MIN_SHARE = 0.01
 
 _SIGNATURE_SHARE = 0.03  # Of an image's stained pixels, enough to say that it has the second stain.
+_MIN_CRIMSON_IN_BLOOD, _MAX_NUCLEI_IN_BLOOD = 0.6, 0.008  # Shares of the same.
 _FAINTEST_WEIGHT = 0.1  # In a gamut. A pixel with less is changed by a level or two.
 
 _DIM_WHITE = 215  # A scan whose brightest green is darker than this is brightened to it.
@@ -68,16 +69,20 @@ def judge(images: Tensor, staining: Staining) -> Verdict:
     min_stained = _min_pixels(images.shape[2] * images.shape[3], _MIN_SHARE)
 
     def problems(counts: np.ndarray) -> np.ndarray:
-        tissue, other, signature = counts.T
+        tissue, other, signature, crimson = counts.T
         stained = tissue + other
         mostly_other = other > staining.max_other * stained
         lacks_signature = signature < staining.min_signature * stained
-        return np.array([stained < min_stained, mostly_other, lacks_signature])
+        is_crimson = crimson > _MIN_CRIMSON_IN_BLOOD * stained
+        return np.array([stained < min_stained, mostly_other, lacks_signature, is_crimson])
 
-    counts, (blank, mostly_other, lacks_signature) = _count_until_sure(
+    counts, (blank, mostly_other, lacks_signature, is_crimson) = _count_until_sure(
         images, staining.evidence, problems
     )
     stained = counts[:, 0] + counts[:, 1]
+    for index in np.flatnonzero(is_crimson & ~blank & ~mostly_other):
+        nuclei = count(images[index, None], NUCLEI[None]).item()
+        mostly_other[index] = nuclei < _MAX_NUCLEI_IN_BLOOD * stained[index]
     for index in np.flatnonzero(lacks_signature & ~blank & ~mostly_other):
         signature = _signature_when_brightened(images[index, None], staining)
         lacks_signature[index] = signature < staining.min_signature * stained[index]

@@ -160,6 +160,21 @@ def test_other_stains_are_refused_as_a_template_or_a_slide(kind):
             fitted(kind).fit_source([*[h_dab(1)] * 9, tissue((1, 48, 48))[0]])
 
 
+@every_method
+def test_pink_blood_is_flagged_but_stroma_of_its_colour_with_a_nucleus_is_not(kind):
+    pool = flat((178, 64, 98), 48, 48, noise=8)
+    stroma = pool.clone()
+    stroma[:, 20:27, 20:27] = flat((70, 30, 80), 7, 7)
+    result, unchanged = fitted(kind)(torch.stack([pool, stroma]), return_blank=True)
+    assert unchanged.tolist() == [True, False] and torch.equal(result[0], pool)
+
+
+def test_a_pool_of_blood_beside_a_little_tissue_is_flagged():
+    image = tissue((1, 160, 160))[0]
+    image[:, 30:] = blood(160)[:, 30:]
+    assert fitted(stain.Macenko)(image, return_blank=True)[1]
+
+
 def test_blood_does_not_turn_a_pooled_eosin_orange():
     bloody = template()
     bloody[:, :20] = blood(128)[:, :20]
