@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.24)
 project(hpkern LANGUAGES CXX)
 
 set(HPKERN_CUDA "$ENV{HPKERN_CUDA}" CACHE STRING "Build the CUDA kernels: AUTO (default), ON or OFF")
+option(HPKERN_PORTABLE "Build for every processor and GPU, not only this machine's" ON)
 option(HPKERN_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
 option(HPKERN_EMULATE_CUDA "Build only the CUDA sources, for the host (tests/emulator)" OFF)
 
@@ -25,8 +26,10 @@ endif()
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
 
-# The bindings are the same in every extension, so they are compiled once.
+# The bindings are the same in every extension, so they are compiled once. Most of that time goes
+# into pybind11's headers, so they are also compiled as one file.
 add_library(bindings OBJECT ${binding_sources})
+set_target_properties(bindings PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 target_link_libraries(bindings PUBLIC pybind11::headers Python::Module)
 target_compile_options(bindings PRIVATE -O1)
 
@@ -61,10 +64,30 @@ function(add_cpu_extension name)
   target_link_libraries(${name}_kernels PUBLIC $<TARGET_NAME_IF_EXISTS:OpenMP::OpenMP_CXX>)
 endfunction()
 
-add_cpu_extension(_cpu_baseline)
+set(instruction_sets baseline)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  add_cpu_extension(_cpu_avx2 -march=x86-64-v3)
-  add_cpu_extension(_cpu_avx512 -march=x86-64-v4)
+  set(avx2_flags -march=x86-64-v3)
+  set(avx512_flags -march=x86-64-v4)
+  execute_process(COMMAND "${CMAKE_CXX_COMPILER}" -march=native -dM -E -x c++ /dev/null
+                  OUTPUT_VARIABLE this_processor ERROR_QUIET)  # the macros that it defines
+  if(HPKERN_PORTABLE)
+    list(APPEND instruction_sets avx2 avx512)
+  elseif(this_processor MATCHES __AVX512VL__)
+    set(instruction_sets avx512)
+  elseif(this_processor MATCHES __AVX2__)
+    set(instruction_sets avx2)
+  endif()
+endif()
+foreach(name ${instruction_sets})
+  add_cpu_extension(_cpu_${name} ${${name}_flags})
+endforeach()
+
+if(NOT HPKERN_PORTABLE AND NOT HPKERN_CUDA STREQUAL "ON")
+  execute_process(COMMAND nvidia-smi --list-gpus OUTPUT_VARIABLE gpus ERROR_QUIET)
+  if(NOT gpus MATCHES "GPU 0")
+    return()
+  endif()
+  set(CMAKE_CUDA_ARCHITECTURES native)
 endif()
 
 if(NOT HPKERN_CUDA STREQUAL "OFF")

@@ -2,6 +2,7 @@
 # make test        the quick tests; ARGS goes to pytest
 # make test-native the tests that compile: emulated Triton and CUDA, sanitizers, nvcc, Inductor
 # make test-full   both, and the slow sweeps
+# make test-oldest the kernels, and what they assume of PyTorch, on the oldest one that is supported
 # make lint        ruff, mypy, import-linter and clang-format
 # make docs        the manual as a site, in build/site
 # make gpu-check   GPU tests, compute-sanitizer and benchmarks; offline, with the Python on the PATH
@@ -15,7 +16,7 @@ NATIVE := $(wildcard csrc/*/* tests/emulator/*.h tests/emulator/*.cpp)
 # Each worker's PyTorch keeps its threads, which must sleep rather than spin while others work.
 PYTEST = $(IN_VENV) OMP_WAIT_POLICY=passive python -m pytest -n auto --maxprocesses 8
 
-.PHONY: demo test test-native test-full lint docs install gpu-check
+.PHONY: demo test test-native test-full test-oldest lint docs install gpu-check
 
 demo: $(VENV)/installed-recipes
 	$(IN_VENV) hpkern demo --overwrite $(ARGS)
@@ -28,6 +29,12 @@ test-native: install
 
 test-full: install
 	$(PYTEST) -m "" $(ARGS)
+
+test-oldest:
+	$(PYTHON) -m venv build/oldest
+	HPKERN_PORTABLE=OFF build/oldest/bin/pip install . "torch==2.11.*" pytest hypothesis pybind11
+	build/oldest/bin/hpkern check --backend cpu
+	build/oldest/bin/python -m pytest -m "not slow and not native" tests/runtime tests/ops/bpca $(ARGS)
 
 lint: install
 	$(IN_VENV) ruff format --check .
@@ -51,8 +58,11 @@ $(VENV)/build-tools:
 	$(IN_VENV) python -m pip install scikit-build-core pybind11 cmake ninja "setuptools>=70.1"
 	touch $@
 
+# The demo needs only the kernels that this machine runs. The tests need all of them.
+$(VENV)/installed-recipes: export HPKERN_PORTABLE = OFF
+
 # The stem names the extras. Without isolation, build/ is reused and only changes are compiled.
 $(VENV)/installed-recipes $(VENV)/installed-recipes,slides,dev: $(VENV)/installed-%: \
 		$(VENV)/build-tools pyproject.toml CMakeLists.txt $(wildcard csrc/*/*)
 	$(IN_VENV) python -m pip install --no-build-isolation --editable ".[$*]"
-	touch $@
+	touch $@ $(VENV)/installed-recipes

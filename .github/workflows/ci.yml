@@ -16,3 +16,10 @@ jobs:
     steps:
       - uses: actions/checkout@v4
       - run: .ci/run
+
+  oldest-torch:
+    runs-on: ubuntu-latest
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v4
+      - run: make test-oldest

@@ -15,11 +15,11 @@ void bind_augment(pybind11::module_ module);
 void bind_bpca(pybind11::module_ module);
 void bind_cam(pybind11::module_ module);
 void bind_color(pybind11::module_ module);
+void bind_conv(pybind11::module_ module);
 void bind_loss(pybind11::module_ module);
 void bind_norm(pybind11::module_ module);
 void bind_resize(pybind11::module_ module);
 void bind_spatial(pybind11::module_ module);
-void bind_conv(pybind11::module_ module);
 
 using WithoutGil = pybind11::call_guard<pybind11::gil_scoped_release>;
 

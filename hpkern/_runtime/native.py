@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-import importlib
+import importlib.util
 import inspect
 import os
 from collections.abc import Callable
@@ -15,15 +15,28 @@ from torch import Tensor
 from hpkern._runtime import torch_compat
 from hpkern._runtime.devices import multiprocessors
 
+# Each has an extension of its own, which needs these features of the processor.
+_INSTRUCTION_SETS = {
+    "baseline": (),
+    "avx2": ("avx2", "fma3", "bmi2", "f16c"),
+    "avx512": ("avx512_f", "avx512_bw", "avx512_cd", "avx512_dq", "avx512_vl"),
+}
+
 
 def instruction_sets() -> list[str]:
-    """The instruction sets that this processor has kernels for, narrowest first."""
-    return importlib.import_module("hpkern._cpu_baseline").instruction_sets()
+    """Those that were built and that this processor can run, narrowest first."""
+    has = torch.cpu.get_capabilities()
+    return [
+        name
+        for name, features in _INSTRUCTION_SETS.items()
+        if all(map(has.get, features)) and importlib.util.find_spec(f"hpkern._cpu_{name}")
+    ]
 
 
 def instruction_set() -> str:
     """The widest one, unless HPKERN_CPU_ISA names another."""
-    available = instruction_sets()
+    if not (available := instruction_sets()):
+        raise ModuleNotFoundError("hpkern has no CPU kernels that this processor can run")
     name = os.environ.get("HPKERN_CPU_ISA") or available[-1]
     if name not in available:
         raise RuntimeError(f"HPKERN_CPU_ISA must be one of {available} here, got {name!r}")
@@ -41,7 +54,7 @@ def unavailable_reason(backend: str, device: torch.device | None) -> str | None:
     try:
         module = extension(backend)
     except ModuleNotFoundError:
-        needs = " with nvcc on the PATH" if backend == "cuda" else ""
+        needs = " with nvcc on the PATH" if backend == "cuda" else " on this machine"
         return f"its extension was not built; install hpkern again{needs}"
     except ImportError as error:
         return f"its extension cannot be loaded: {error}"

@@ -160,6 +160,15 @@ def test_the_environment_sets_the_default():
     assert "HPKERN_BACKEND must be" in python("-c", code, HPKERN_BACKEND="fast").stderr
 
 
+def test_only_extensions_that_were_built_and_can_run_are_offered(monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx2": True, "fma3": False})
+    monkeypatch.setattr("importlib.util.find_spec", lambda name: True)
+    assert native.instruction_sets() == ["baseline"]
+    monkeypatch.setattr("importlib.util.find_spec", lambda name: name.endswith("avx2"))
+    monkeypatch.setattr(native, "extension", native.extension.__wrapped__)
+    assert "install hpkern again on this machine" in native.unavailable_reason("cpu", None)
+
+
 @pytest.mark.parametrize("name", native.instruction_sets())
 def test_the_environment_picks_the_instruction_set(name, monkeypatch):
     monkeypatch.setenv("HPKERN_CPU_ISA", name)
