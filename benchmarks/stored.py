@@ -16,7 +16,8 @@ RESULTS = ROOT / "benchmarks/results/speed"
 PAGE = ROOT / "docs/benchmarks.md"
 
 TITLES = {
-    "unet": "Whole networks",
+    "training": "Training a network",
+    "inference": "Inference",
     "layers": "Convolution, norm and loss",
     "pool": "Block PCA",
     "segment": "Segmenting scans",
@@ -25,6 +26,7 @@ TITLES = {
     "stain": "Stains",
     "slides": "Whole slides",
     "cam": "Class activation maps",
+    "gpu": "On a GPU",
 }
 
 INTRODUCTION = """\

@@ -38,7 +38,7 @@ def comparisons(
         forms["stock, channels-last"] = channels_last
     if compiled:
         best_layout = forms.get("stock, channels-last", forms["stock"])
-        forms["stock, compiled"] = lambda model: torch.compile(best_layout(model))
+        forms["stock, compiled"] = lambda model: torch.compile(best_layout(model), dynamic=False)
     with contextlib.suppress(ValueError):  # It has no pooling or strided convolution.
         _swapped(copy.deepcopy(stock))
         forms["BPCA"] = _swapped
