@@ -1,6 +1,6 @@
 """Stored speed figures, and the manual's page that is made from them.
 
-A benchmark calls `store`, which also rewrites the page. `python -m benchmarks.stored` only does that.
+A benchmark calls `store`, which rewrites the page. So does `python -m benchmarks.stored`.
 """
 
 import json
