@@ -5,6 +5,7 @@ black, and tinted glass becomes bright. A normaliser sees only that, and the pix
 afterwards.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -45,7 +46,16 @@ def hide(images: Tensor, staining: Staining) -> Hidden:
             hidden = _paint(hidden, index, glass_weights(image[None], glass)[0], GLASS_FILL)
         ink = find_ink(image, grid) if staining.tells_translucent_ink else None
         # A pool of blood passes for red ink. If it were hidden, its rim would pass for tissue.
-        if ink is not None and not judge(hidden.images[index, None], staining).foreign[0]:
+        if ink is not None and not judge(hidden.images[index, None], staining).mostly_other[0]:
+            hidden = _paint(hidden, index, ink, 0)
+    return hidden
+
+
+def hide_found(images: Tensor, find: Callable[[Tensor], Tensor | None]) -> Hidden:
+    """Only the ink that a function finds in each image."""
+    hidden = Hidden(images, {})
+    for index, image in enumerate(images):
+        if (ink := find(image)) is not None:
             hidden = _paint(hidden, index, ink, 0)
     return hidden
 

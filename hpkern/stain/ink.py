@@ -14,12 +14,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hpkern.stain.grid import EDGES, SIDE, dilated, enlarged, eroded, regions
+from hpkern.stain.grid import EDGES, SIDE, dilated, enlarged, eroded, grid_of, regions
 
 # From a shade to its excess over the stains' own. The rows suit blue, black and red ink.
 _EXCESSES = np.array([[1, -0.55, 0], [0.4, -0.58, 0.6], [0, -0.65, 1]], np.float32)
 _MIN_SHADE = 0.25  # Of red or blue.
 _MIN_GLASS_GREEN = 0.8  # As a share of its brightest channel.
+_MIN_GLASS_LEVEL, _MAX_GLASS_NOISE = 150, 4
 _RADIUS = 2  # Of the square of grid points that count as nearby.
 
 # Ink has one of three excesses all along a stroke, over a blot, or along an edge of the image,
@@ -36,6 +37,9 @@ _TILE_SIDE, _GROWTH = 150, 0.75
 _SPREAD, _MIN_SHARE = 1.1, 0.4
 _MIN_STEP = 1.2  # In brightness, at the ink's border. A lamp's fall-off has no border.
 
+# With these, none of 1,900 tiles of real tissue and blood has any marker.
+_MARKER_STRICTNESS, _MAX_MARKER_RED = 1.7, 1.25
+
 
 class _Ink(NamedTuple):
     """A mask of the grid, and the red, green and blue that nothing under the ink exceeds."""
@@ -51,13 +55,31 @@ def find_ink(image: Tensor, grid: np.ndarray, white: np.ndarray | None = None) -
         grid: The image's `grid_of`.
         white: The brightest red, green and blue of its slide. By default the image's own.
     """
+    return _mask(image, _inks(image, grid, white, 1))
+
+
+def find_marker(image: Tensor, white: np.ndarray | None = None) -> Tensor | None:
+    """`find_ink` for a part of a slide, where a mistake would be a seam.
+
+    It takes only ink that is plain to see, and none that is red, as the blood in a vessel is.
+    """
+    inks = _inks(image, grid_of(image), white, _MARKER_STRICTNESS) if image.numel() else []
+    return _mask(image, [x for x in inks if x.ceiling[0] < _MAX_MARKER_RED * x.ceiling[1:].max()])
+
+
+def _inks(
+    image: Tensor, grid: np.ndarray, white: np.ndarray | None, strictness: float
+) -> list[_Ink]:
     if min(image.shape[1:]) < SIDE:
-        return None
+        return []
     white = grid.reshape(3, -1).max(1) if white is None else white
     if white[1] < _MIN_GLASS_GREEN * white.max():  # There is no glass, and red is nearest to it.
         white = np.full(3, white.max())
-    strictness = max(_TILE_SIDE / min(image.shape[1:]), 1) ** _GROWTH
-    inks = [*_strokes_and_blots(grid, white, strictness), *_slivers(grid, white, strictness)]
+    strictness *= max(_TILE_SIDE / image[0].numel() ** 0.5, 1) ** _GROWTH
+    return [*_strokes_and_blots(grid, white, strictness), *_slivers(grid, white, strictness)]
+
+
+def _mask(image: Tensor, inks: list[_Ink]) -> Tensor | None:
     if not inks:
         return None
     return functools.reduce(torch.logical_or, (_in_image(image, each) for each in inks))[None]
@@ -83,6 +105,8 @@ def _strokes_and_blots(grid: np.ndarray, white: np.ndarray, strictness: float) -
     candidates = []
     for excess, low, high in zip(_excesses(brightest, white), _STROKE, _BLOT, strict=True):
         for region in _large_regions(excess > strictness * low, excess > strictness * high):
+            if _is_dim_glass(grid[:, region]):
+                continue
             typical = np.quantile(excess[region], 0.75)
             surest, likely = region & (excess >= typical), excess > _MIN_SHARE * typical
             candidates.append((typical / low, surest, likely))
@@ -95,6 +119,12 @@ def _strokes_and_blots(grid: np.ndarray, white: np.ndarray, strictness: float) -
             if _has_border(ink.mask, brightest):
                 taken |= ink.mask
                 yield ink
+
+
+def _is_dim_glass(points: np.ndarray) -> bool:
+    """As ink, it would be so thin that its outline took in any dense tissue beside it."""
+    low, high = np.quantile(points, [0.5, 0.8], axis=1)
+    return bool(low.min() >= _MIN_GLASS_LEVEL and (high - low).max() <= _MAX_GLASS_NOISE)
 
 
 def _large_regions(weak: np.ndarray, strong: np.ndarray) -> Iterator[np.ndarray]:

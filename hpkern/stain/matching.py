@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hpkern.stain import artefacts, tissue
+from hpkern.stain import artefacts, ink, tissue
 from hpkern.stain.blocks import batch_slices, block_size_for_steps, blocks, subsample
 from hpkern.stain.normalizer import Normalizer
 from hpkern.stain.samples import batches_in
@@ -32,6 +32,8 @@ class MatchingNormalizer(Normalizer):
     # Whether the slide's map takes pale greys for glass. One that was fitted by 0.3.0 does not.
     source_spares_dim_glass = False
     source_glass: np.ndarray | None = None  # The levels of the slide's glass, if it is tinted.
+    source_white: np.ndarray | None = None  # The slide's brightest levels, if its ink can be told.
+    source_has_marker = False
 
     def __init__(self, max_gain: float = 5.0) -> None:
         super().__init__()
@@ -58,7 +60,7 @@ class MatchingNormalizer(Normalizer):
         return self.template is not None
 
     def fit(self, template: Any) -> Self:
-        statistics, staining, _ = self._measure_together(template, "template", self.stainings)
+        statistics, staining, *_ = self._measure_together(template, "template", self.stainings)
         self.check_template(statistics, staining)
         return self.set_template(statistics, staining)
 
@@ -73,30 +75,38 @@ class MatchingNormalizer(Normalizer):
 
     def fit_source(self, tiles: Any) -> Self:
         if tiles is None:
-            self.source = self.source_glass = None
+            self.source = self.source_glass = self.source_white = None
+            self.source_has_marker = False
         else:
             stainings = [self.staining] if self.is_fitted else self.stainings
             measured = self._measure_together(tiles, "source", stainings)
-            self.source, self.staining, self.source_glass = measured
+            self.source, self.staining, self.source_glass, pool = measured
+            self.source_white = pool.white if self.staining.tells_translucent_ink else None
+            self.source_has_marker = pool.has_marker
         self.source_spares_dim_glass = True
         return self
 
     def _measure_together(
         self, samples: Any, role: str, stainings: Sequence[Staining]
-    ) -> tuple[np.ndarray, Staining, np.ndarray | None]:
-        """The statistics, the staining, and the colour of the glass if that is tinted."""
+    ) -> tuple[np.ndarray, Staining, np.ndarray | None, Pool]:
+        """The statistics, the staining, the colour of the glass if that is tinted, and the pool."""
         survey = Survey(stainings, role)
         pools = {each: Pool(each, self.measured_pixels) for each in stainings}
         for staining, image in survey.usable_images(batches_in(samples)):
             pools[staining].add(image)
         staining = survey.staining()
         statistics = self.measure(pools[staining].sample(), staining)[0]
-        return statistics, staining, survey.tinted_glass(staining)
+        return statistics, staining, survey.tinted_glass(staining), pools[staining]
+
+    def find_marker(self, part: Tensor) -> Tensor | None:
+        return None if self.source_white is None else ink.find_marker(part, self.source_white)
 
     def hide_artefacts(self, images: Tensor) -> artefacts.Hidden:
         if self.source is None:
             return super().hide_artefacts(images)
-        return artefacts.Hidden(images, {})  # What one tile shows and the next hides is a seam.
+        if self.source_has_marker:  # Looking for it takes longer than the map itself.
+            return artefacts.hide_found(images, self.find_marker)
+        return artefacts.Hidden(images, {})
 
     def find_blank(self, images: Tensor) -> np.ndarray:
         if self.source is None:
@@ -129,17 +139,20 @@ class MatchingNormalizer(Normalizer):
         return np.full(len(images), self.source_spares_dim_glass)
 
     def get_extra_state(self) -> dict[str, Any]:
-        fitted = {"template": self.template, "source": self.source, "glass": self.source_glass}
+        fitted = {"template": self.template, "source": self.source}
+        fitted |= {"glass": self.source_glass, "white": self.source_white}
         tensors = {name: torch.tensor(each) for name, each in fitted.items() if each is not None}
         options = {
             "max_gain": self.max_gain,
             "staining": self.staining.name,
             "spares_dim_glass": self.source_spares_dim_glass,
+            "has_marker": self.source_has_marker,
         }
         return super().get_extra_state() | options | tensors
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
         super().set_extra_state(state)
+        white = _checked_statistics(state.get("white"), (3,))
         self.max_gain, self.staining, self.template, self.source, self.source_glass = (
             _checked_gain(state.get("max_gain")),
             staining_named(state.get("staining", H_AND_E.name)),
@@ -148,6 +161,7 @@ class MatchingNormalizer(Normalizer):
             _checked_statistics(state.get("glass"), (3,)),
         )
         self.source_spares_dim_glass = bool(state.get("spares_dim_glass"))
+        self.source_white, self.source_has_marker = white, bool(state.get("has_marker"))
 
     def extra_repr(self) -> str:
         source = "each image" if self.source is None else "one slide"

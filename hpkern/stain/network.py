@@ -11,7 +11,7 @@ from torch import Tensor
 
 from hpkern._runtime.memory import with_huge_pages
 from hpkern.ops.color.functional import gamut_blend
-from hpkern.stain import restoration, tissue
+from hpkern.stain import ink, restoration, tissue
 from hpkern.stain.blocks import LARGE_BLOCK, batch_slices
 from hpkern.stain.normalizer import Normalizer
 from hpkern.stain.staining import GLASS
@@ -71,6 +71,9 @@ class Network(Normalizer):
     def normalize_part(self, images: Tensor) -> Tensor:
         """The part's corner must lie at a multiple of the network's stride."""
         return self._repaint(images, np.full(len(images), True))
+
+    def find_marker(self, part: Tensor) -> Tensor | None:
+        return ink.find_marker(part)
 
     def _repaint(self, images: Tensor, has_dim_glass: np.ndarray) -> Tensor:
         assert self.unet is not None

@@ -59,6 +59,10 @@ class Normalizer(ImageTransform):
         """`normalize` for parts of the slide of `fit_source`, with no decision made for a part."""
         return self.normalize(images)
 
+    def find_marker(self, part: Tensor) -> Tensor | None:
+        """A (1, H, W) mask of the marker ink that `normalize_part` cannot tell from tissue."""
+        return None
+
     def hide_artefacts(self, images: Tensor) -> artefacts.Hidden:
         """The images as `find_blank` and `normalize` get them."""
         return artefacts.hide(images, self.staining)

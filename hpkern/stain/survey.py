@@ -10,7 +10,7 @@ from torch import Tensor
 from hpkern.stain import artefacts, tissue
 from hpkern.stain.blocks import LARGE_BLOCK, subsample
 from hpkern.stain.grid import grid_of
-from hpkern.stain.ink import find_ink
+from hpkern.stain.ink import find_ink, find_marker
 from hpkern.stain.levels import to_levels
 from hpkern.stain.staining import H_AND_E, H_DAB, Staining
 from hpkern.stain.tissue import NoTissueError, Sample
@@ -94,13 +94,17 @@ class Pool:
 
     An image that lies wholly under ink looks like a dim scan, and only brighter ones show that it
     is not. So images wait until a number of them have come.
+
+    Attributes:
+        white: The brightest red, green and blue so far.
+        has_marker: Whether `find_marker` finds any in the images.
     """
 
     def __init__(self, staining: Staining, max_pixels: int) -> None:
         self.staining, self.max_pixels = staining, max_pixels
         self._waiting: list[Tensor] = []
         self._kept: list[Tensor] = []
-        self._white = np.zeros(3, np.uint8)
+        self.white, self.has_marker = np.zeros(3, np.uint8), False
         self._waiting_pixels = self._kept_pixels = 0
         self._step = 1
 
@@ -125,9 +129,10 @@ class Pool:
 
     def _blacken_ink(self) -> None:
         grids = [grid_of(image[0]) for image in self._waiting]
-        self._white = np.max([self._white, *(each.max((1, 2)) for each in grids)], 0)
+        self.white = np.max([self.white, *(each.max((1, 2)) for each in grids)], 0)
         for image, grid in zip(self._waiting, grids, strict=True):
-            if (ink := find_ink(image[0], grid, self._white)) is not None:
+            if (ink := find_ink(image[0], grid, self.white)) is not None:
+                self.has_marker = self.has_marker or find_marker(image[0], self.white) is not None
                 image.masked_fill_(ink, 0)
 
     def _keep(self, sample: Sample) -> None:

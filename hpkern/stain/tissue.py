@@ -38,11 +38,13 @@ class Verdict(NamedTuple):
         blank: It has hardly any stained tissue.
         foreign: It is not blank, and its tissue is stained in another way or is mostly blood.
         has_signature: It shows the staining's second stain.
+        mostly_other: Much of it is blood or another stain.
     """
 
     blank: np.ndarray
     foreign: np.ndarray
     has_signature: np.ndarray
+    mostly_other: np.ndarray
 
     @property
     def unusable(self) -> np.ndarray:
@@ -87,7 +89,7 @@ def judge(images: Tensor, staining: Staining) -> Verdict:
         signature = _signature_when_brightened(images[index, None], staining)
         lacks_signature[index] = signature < staining.min_signature * stained[index]
     has_signature = counts[:, 2] >= _SIGNATURE_SHARE * stained
-    return Verdict(blank, ~blank & (mostly_other | lacks_signature), has_signature)
+    return Verdict(blank, ~blank & (mostly_other | lacks_signature), has_signature, mostly_other)
 
 
 def _signature_when_brightened(image: Tensor, staining: Staining) -> int:

@@ -102,6 +102,16 @@ def test_no_method_leaves_seams_even_beside_tiles_without_eosin(kind, folder):
     assert np.array_equal(result, by_library(kind().fit(template()), path))
 
 
+def test_marker_ink_keeps_its_colour_across_blocks(folder):
+    pixels = picture()
+    pixels[250:350] = pixels[250:350] * (0.3, 0.4, 0.85)
+    write(folder, "tiled.tif", pixels)
+    normalize("in --out out")
+    result = tifffile.imread("out/tiled.ome.tiff")
+    assert error(result[250:350], pixels[250:350]) < 1
+    assert error(result[360:500], pixels[360:500]) > 5
+
+
 def test_a_network_leaves_no_seams(folder):
     network = stain.Network(width=1, steps=2).fit(template())
     pixels = picture()[100:164]

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from hpkern import stain
 from hpkern.bench.normalizers import tissue
 from hpkern.stain import grid
-from hpkern.stain.ink import find_ink
+from hpkern.stain.ink import find_ink, find_marker
 from hpkern.stain.restoration import TemplatePatches
 from tests.stain.images import distance, flat, mean_distance, read_images
 from tests.stain.test_tissue import MATCHING, every_method, fitted, with_edge
@@ -53,6 +53,23 @@ def test_ink_does_not_enter_a_slides_fit_even_where_it_covers_whole_tiles(kind, 
     marked = [inked(tiles[0], everywhere, transmitted)]
     marked += [inked(tiles[1], strokes(128)["ring"], transmitted), tiles[2]]
     assert mean_distance(fitted(kind).fit_source(marked)(tiles[2]), expected) < 3
+
+
+@pytest.mark.parametrize("kind", MATCHING)
+@pytest.mark.parametrize("name", ["black", "blue"])
+def test_a_slides_map_spares_ink_even_where_it_covers_whole_tiles(kind, name):
+    tiles, where = tissue((2, 160, 160)), torch.ones(2, 1, 160, 160, dtype=torch.bool)
+    where[0] = strokes(160)["ring"]
+    marked = inked(tiles, where, INKS[name])
+    state = fitted(kind).fit_source(marked).state_dict()
+    result = stain.Normalizer.from_state_dict(state)(marked)
+    assert mean_distance(result * where, marked * where) < 0.1
+    assert mean_distance(result[0] * ~where[0], marked[0] * ~where[0]) > 5
+
+
+@pytest.mark.parametrize("colour", [(170, 170, 170), (225, 215, 180)])
+def test_dim_glass_beside_dense_tissue_is_not_ink(colour):
+    assert ink_in(with_edge(tissue((1, 160, 160), strengths=(3, 2))[0], colour, 24)) is None
 
 
 def test_a_network_is_not_trained_on_translucent_ink():
@@ -109,6 +126,8 @@ def test_real_dense_tissue_is_not_taken_for_ink(real_data):
     patterns = "monuseg/images/*", "kather2016/tiles/0[14]*/*", "breakhis/benign/*/*-40-*"
     images = [image for pattern in patterns for image in read_images(real_data, pattern)]
     assert len(images) > 180 and not any(ink_in(image) is not None for image in images)
+    blood = read_images(real_data, "kather2016/tiles/05*/*")
+    assert all(find_marker(image, np.full(3, 250)) is None for image in blood)
 
 
 @pytest.mark.parametrize("kind", MATCHING)

@@ -80,7 +80,10 @@ def _write_blocks(
         x, y, width, height = box
         seen = overlap(Box(x - reach, y - reach, width + 2 * reach, height + 2 * reach), whole)
         stored = slide.read_stored(0, seen)
-        pair = [view(each, seen, box) for each in (stored, recolour(stored))]
+        result = recolour(stored)
+        if normalizer:
+            result = _sparing_marker(slide, normalizer, stored, result)
+        pair = [view(each, seen, box) for each in (stored, result)]
         writer.add(x, y, pair[1])
         for preview, pixels in zip(previews, pair, strict=True):
             few = pixels[-y % step :: step, -x % step :: step]
@@ -109,6 +112,20 @@ def _recolouring(
     # One look-up then does the work of the ICC profile and of the normaliser.
     colours = table.make_table(lambda x: _as_batch(compute(_as_array(x))), device)
     return lambda stored: _as_array(table.look_up(_as_batch(stored), colours))
+
+
+def _sparing_marker(
+    slide: Slide, normalizer: Normalizer, stored: np.ndarray, result: np.ndarray
+) -> np.ndarray:
+    def marker_in(pixels: np.ndarray) -> Tensor | None:
+        return normalizer.find_marker(_as_batch(pixels)[0])
+
+    # Applying an ICC profile to every pixel is slow, and most blocks have no ink.
+    if slide.reader.profile and marker_in(slide.to_srgb(stored[::4, ::4])) is None:
+        return result
+    if (marker := marker_in(original := slide.to_srgb(stored))) is None:
+        return result
+    return np.where(_as_array(marker[None]), original, result)
 
 
 def _as_batch(pixels: np.ndarray) -> Tensor:
