@@ -205,7 +205,7 @@ def test_optimizers():
         return [group[key] for key in ("lr", "betas", "weight_decay", "decoupled_weight_decay")]
 
     honest, paper = task_of(epochs=50), task_of(protocol="paper")
-    assert described(honest) == [1e-4, (0.9, 0.999), 0.05, True]
+    assert described(honest) == [3e-4, (0.9, 0.999), 0.05, True]
     assert described(paper) == [0.01, (0.8, 0.999), 5e-4, False]
     assert described(task_of(protocol="paper", learning_rate=1e-4))[0] == 1e-4
     steps = (0, 9, 10, 55, 100)

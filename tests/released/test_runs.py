@@ -5,6 +5,8 @@ import pytest
 import torch
 
 from hpkern.recipes.runner.folder import FORMAT, first_format
+from tests import tiny_resnet
+from tests.commands import invoke
 from tests.released import runs, stored
 
 pytestmark = pytest.mark.usefixtures("blank_plots")
@@ -50,3 +52,14 @@ def distance(first, second):
     """Between the weights and biases of two state_dicts."""
     names = [name for name in second if name.endswith(("weight", "bias"))]
     return torch.cat([(first[name] - second[name]).flatten() for name in names]).norm()
+
+
+@pytest.mark.parametrize("place", **stored("runs/transfer/"))
+def test_a_half_way_run_keeps_the_backbones_that_were_once_the_default(place, tmp_path):
+    run = shutil.copytree(place / "half-way", tmp_path / "run")
+    flags = runs.FLAGS["transfer"].replace(f"--backbones {tiny_resnet.NAME}", "")
+    line, data = f"train transfer {flags}", place.parents[1] / "data/images.csv"
+    refused = invoke(line, "--backbones", "resnet18", "--data", data, "--out", run)
+    assert f"backbones was ['{tiny_resnet.NAME}']" in refused.stderr
+    runs.succeed(line, "--data", data, "--out", run)
+    assert (run / tiny_resnet.NAME / "scratch/split1/test.pt").exists()

@@ -31,7 +31,8 @@ class ClassifierSettings(RecipeSettings):
     """The number of classes, for data that have two levels of them, such as 2 or 8 for BreakHis."""
     positive: str | None = None
     """Which of two classes is the diseased one. It is required unless they are benign and
-    malignant, or the other has a name such as normal or healthy."""
+    malignant, or the other is named normal, healthy, negative, control, uninfected, no tumour or no
+    cancer."""
     size: Annotated[int, Field(ge=16, le=2048)] = 224
     """The side of the square that each whole image is resized to, in pixels."""
     augment: Augment = "none"

@@ -15,6 +15,7 @@ class Settings(ClassifierSettings):
     """Classify images with a ResNet and a multi-view Transformer that teach each other."""
 
     recipe: ClassVar[str] = "mvt-ofml"
+    retuned: ClassVar[tuple[str, ...]] = ("learning_rate",)
     presets: ClassVar[Presets] = {
         "quick": {
             "backbone": "resnet18.a1_in1k",
@@ -76,7 +77,8 @@ class Settings(ClassifierSettings):
     keeps the rate constant."""
     batch_size: Annotated[int, Field(ge=2)] = 64
     """Images in each step, in total over all processes."""
-    learning_rate: PositiveFloat = 1e-4
+    # The quick preset's rate was tuned. Views four times as wide get about a quarter of it.
+    learning_rate: PositiveFloat = 3e-4
     """AdamW's peak learning rate. The paper protocol uses Adam, by default at 0.01."""
     weight_decay: NonNegativeFloat = 0.05
     """AdamW's weight decay. The paper protocol uses Adam's L2 term, by default 0.0005."""

@@ -5,6 +5,7 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from hpkern.models.backbones import Classifier, Normalize
+from hpkern.nn.acceleration.accelerate import accelerate
 from hpkern.recipes.classification.predictor import ClassifierResults, Predictor
 from hpkern.recipes.runner import check_model, load_run
 from hpkern.recipes.transfer.settings import Settings
@@ -43,6 +44,8 @@ def load(folder: Path, model: str | None) -> Predictor:
     arm, trial = trials[model]
     network = Classifier(arm.backbone, len(results.classes), pretrained=False)
     run.load_weights(network, trial.training)
+    if run.settings.accelerate:
+        accelerate(network)
     normalize = normalizer(run.settings, arm.backbone)
     return Predictor(
         model,
