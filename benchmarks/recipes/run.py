@@ -1,9 +1,9 @@
 """The experiments of docs/results.md.
 
-    OMP_NUM_THREADS=1 python -m benchmarks.recipes.run DATA WORK [EXPERIMENT...]
+    OMP_NUM_THREADS=1 python -m benchmarks.recipes.run DATA WORK [PATTERN...]
 
 DATA holds glas, kather2016, monuseg and msd_hippocampus. The runs go to WORK, where they resume,
-and their figures to benchmarks/results/recipes.
+and their figures to benchmarks/results/recipes. A pattern such as "transfer/*/fold1" selects runs.
 """
 
 import contextlib
@@ -11,71 +11,96 @@ import json
 import subprocess
 import sys
 import time
+from fnmatch import fnmatch
 from pathlib import Path
 
 import torch
 
+from benchmarks.recipes import splitters
+from benchmarks.recipes.figures import figures_of
 from hpkern.bench.meters import machine
 from hpkern.cli import app
 from hpkern.data.images.layouts import find_records
 from hpkern.data.tables import write_csv
 
 ROOT = Path(__file__).parents[2]
+RESULTS = ROOT / "benchmarks/results/recipes"
 
 # Slide 05 always validates, and no fold tests it or slide 06. So tuning scores no test slide.
 KATHER_TESTS = {"fold1": ("01", "03"), "fold2": ("02", "07"), "fold3": ("04", "08")}
 KATHER_TESTS["tuning"] = ("06",)
 
 SIZES = {"vgg16.tv_in1k": 48, "inception_v3.tv_in1k": 75, "resnet50.tv_in1k": 48}
+ARMS = [(backbone, start) for backbone in SIZES for start in ("scratch", "pretrained")]
+RATES = {("vgg16.tv_in1k", "scratch"): "1e-2"}  # as tuned; every other arm prefers 1e-3
+SEEDS = (1, 2, 3)  # and Kather's folds
+HIPPOCAMPUS = "--data data/msd_hippocampus --repeats 5 --validations 4"
+STAIN = "stain-study --data data/monuseg --patch-size 32 --width 8 --batch-size 32 --repeats 1"
+# The stronger the jitter, the longer the training loss takes to level off.
+STAIN_PAIRS = {
+    "basic": "--steps 1000 --augmentations basic "
+    "--normalizers identity,grayscale,macenko,reinhard,lut,network",
+    "light": "--steps 2500 --augmentations bc,hsv-light,hed-light --normalizers identity",
+    "strong": "--steps 6000 --augmentations hsv-strong,hed-strong --normalizers identity",
+}
 
 
 def transfer(table, backbone, start, rates):
     return (
         f"transfer --data {table}.csv --backbones {backbone} --starts {start} --rates {rates} "
-        f"--size {SIZES.get(backbone, 48)} --splits 1 --examples 0"
+        f"--size {SIZES.get(backbone, 48)} --splits 1 --examples 0 --precision bf16"
     )
 
 
-FOLDS = (1, 2, 3)
-RATES = {("vgg16.tv_in1k", "scratch"): "1e-2"}  # as tuned; every other arm prefers 1e-3
-STAIN = "stain-study --data data/monuseg --patch-size 32 --width 8 --batch-size 32"
+def mvt_ofml(table, model, rate, steps, weights="resnet18.a1_in1k"):
+    return (
+        f"mvt-ofml --data {table}.csv --preset quick --backbone {weights} --ablation {model} "
+        f"--learning-rate {rate} --epochs 20 --max-steps {steps}"
+    )
+
 
 EXPERIMENTS = {
+    "registration": {
+        "pools": f"registration {HIPPOCAMPUS} --variant max,avg,bpca --width 16 --steps 600"
+    },
+    "segmentation": {
+        "pools": f"segmentation {HIPPOCAMPUS} --pool max,avg,bpca --width 8 --patch 32 --steps 600 "
+        "--learning-rate 1e-2 --precision bf16"
+    },
+    "stain-study": {
+        f"{name}/seed{seed}": f"{STAIN} --learning-rate 3e-3 {flags} --seed {seed}"
+        for seed in SEEDS
+        for name, flags in STAIN_PAIRS.items()
+    },
     "transfer-tuning": {
         f"{backbone}/{start}": f"{transfer('tuning', backbone, start, '1e-3,1e-2')} --epochs 4"
-        for backbone, start in [
-            *((backbone, start) for backbone in SIZES for start in ("scratch", "pretrained")),
-            ("resnet50.a1_in1k", "pretrained"),
-        ]
+        for backbone, start in [*ARMS, ("resnet50.a1_in1k", "pretrained")]
     },
     "transfer": {
         f"{backbone}/{start}/fold{fold}": transfer(
             f"fold{fold}", backbone, start, RATES.get((backbone, start), "1e-3")
         )
-        + f" --patience 8 --seed {fold}"
-        for fold in FOLDS
-        for backbone in SIZES
-        for start in ("scratch", "pretrained")
-    },
-    "stain-study": {
-        name: f"{STAIN} --learning-rate 3e-3 {flags}"
-        for name, flags in {
-            "strong": "--augmentations hed-strong,hsv-strong --normalizers identity --steps 10000",
-            "light": "--augmentations bc,hsv-light,hed-light --normalizers identity --steps 5000",
-        }.items()
+        + f" --patience 6 --seed {fold}"
+        for fold in SEEDS
+        for backbone, start in ARMS
     },
     "cam-audit-tuning": {
         weights: f"cam-audit --data tuning.csv --backbone {weights} --size 150 --gallery 0"
         for weights in ("resnet50.a1_in1k", "resnet50.tv_in1k")
     },
     "mvt-ofml-tuning": {
-        f"{weights}/{rate}": f"mvt-ofml --data tuning.csv --preset quick --backbone {weights} "
-        f"--ablation {models} --learning-rate {rate} --epochs 12 --max-steps 240"
-        for weights, models, rates in [
-            ("resnet18.tv_in1k", "A,B,full", ("1e-4", "3e-4", "1e-3")),
-            ("resnet18.a1_in1k", "full", ("1e-3",)),
+        f"{weights}/{rate}": mvt_ofml("tuning", "full", rate, 160, weights)
+        for weights, rates in [
+            ("resnet18.tv_in1k", ("1e-4", "3e-4", "1e-3")),
+            ("resnet18.a1_in1k", ("1e-3", "3e-3")),
         ]
         for rate in rates
+    }
+    | {f"branches/{rate}": mvt_ofml("tuning", "A,B", rate, 160) for rate in ("3e-4", "1e-3")},
+    "mvt-ofml": {
+        f"{model}/fold{fold}": f"{mvt_ofml(f'fold{fold}', model, rate, steps)} --seed {fold}"
+        for fold in SEEDS
+        for model, rate, steps in [("A", "1e-3", 200), ("B", "1e-3", 400), ("full", "1e-3", 400)]
     },
 }
 
@@ -89,32 +114,50 @@ def write_kather_tables():
         write_csv(Path(f"{name}.csv"), ("path", "label", "group", "split"), rows)
 
 
-def run_once(out, arguments):
+def provenance():
+    commit = subprocess.check_output(["git", "rev-parse", "--short", "HEAD"], cwd=ROOT, text=True)
+    return {"commit": commit.strip(), "machine": machine(torch.device("cpu"))}
+
+
+def train(out, arguments):
     """Train, unless that is done, and return how it was done."""
     stamp = Path(f"{out}.json")
     if not stamp.exists():
-        commit = subprocess.check_output(
-            ["git", "rev-parse", "--short", "HEAD"], cwd=ROOT, text=True
-        )
         command, begin = f"train {arguments} --out {out}", time.process_time()
         if app(command.split(), standalone_mode=False):
             sys.exit(f"failed: hpkern {command}")
-        facts = {"command": f"hpkern {command}", "commit": commit.strip()}
-        facts["cpu_seconds"] = round(time.process_time() - begin)
-        stamp.write_text(json.dumps({**facts, "machine": machine(torch.device("cpu"))}))
+        facts = {"command": f"hpkern {command}", "cpu_seconds": round(time.process_time() - begin)}
+        stamp.write_text(json.dumps(facts | provenance()))
     return json.loads(stamp.read_text())
 
 
-def main(data, work, *experiments):
+def store(experiment, name, figures):
+    """One line for each run, beside those that are stored already."""
+    path = RESULTS / f"{experiment}.json"
+    runs = (json.loads(path.read_text()) if path.exists() else {}) | {name: figures}
+    lines = (f"{json.dumps(key)}: {json.dumps(each)}" for key, each in runs.items())
+    RESULTS.mkdir(parents=True, exist_ok=True)
+    path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
+def main(data, work, *patterns):
+    def is_wanted(name):
+        return any(fnmatch(name, pattern) for pattern in patterns or ["*"])
+
     data, work = Path(data).resolve(), Path(work)
     work.mkdir(parents=True, exist_ok=True)
     with contextlib.chdir(work):
         if not Path("data").exists():
             Path("data").symlink_to(data)
         write_kather_tables()
-        for experiment in experiments or EXPERIMENTS:
-            for name, arguments in EXPERIMENTS[experiment].items():
-                run_once(Path(experiment, name), arguments)
+        for experiment, runs in EXPERIMENTS.items():
+            for name in runs:
+                if is_wanted(f"{experiment}/{name}"):
+                    out = Path(experiment, name)
+                    facts = train(out, runs[name])
+                    store(experiment, name, facts | figures_of(out, "tuning" in experiment))
+        if is_wanted("splitters/glas"):
+            store("splitters", "glas", provenance() | {"splitters": splitters.compare("data/glas")})
 
 
 if __name__ == "__main__":
