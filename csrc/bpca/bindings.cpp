@@ -4,8 +4,8 @@
 
 namespace pybind11::detail {
 
-// A tensor or None, or (volume, tiles, averages, four axes), where an axis is (the volume's
-// dimension, count, kernel, step, padding, dilation).
+// A tensor or None, or (volume, tiles, averages, four axes, adds_remainder), where an axis is (the
+// volume's dimension, count, kernel, step, padding, dilation).
 template <>
 struct type_caster<hpkern::bpca::Windows> {
   PYBIND11_TYPE_CASTER(hpkern::bpca::Windows, const_name("Tensor | tuple"));
@@ -18,6 +18,7 @@ struct type_caster<hpkern::bpca::Windows> {
     const auto volume = fields[0].cast<hpkern::Tensor>();
     const auto axes = fields[3].cast<tuple>();
     value.tiles = fields[1].cast<bool>(), value.averages = fields[2].cast<bool>();
+    value.adds_remainder = value.tiles && fields[4].cast<bool>();
     value.data = volume.data, value.dtype = volume.dtype, value.dims = 8;
     value.size[0] = volume.size[0], value.stride[0] = volume.stride[0];
     value.size[5] = value.size[6] = value.size[7] = 1;

@@ -77,7 +77,12 @@ class Expander {
           for_each_line_group(packing_.lines, [&]<int Lines>(int line) { project<Lines>(line); });
         }
         g_.read(out_);
-        for_each_line_group(packing_.lines, [&]<int Lines>(int line) { expand<Lines>(line); });
+        if (packing_.cuts > 1 && !job_.out.tiles) {
+          // Neighbouring lines overlap, and a load waits long for a store that it overlaps.
+          for (int line = 0; line < packing_.lines; ++line) expand<1>(line);
+        } else {
+          for_each_line_group(packing_.lines, [&]<int Lines>(int line) { expand<Lines>(line); });
+        }
       }
     });
   }

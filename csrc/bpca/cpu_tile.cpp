@@ -3,12 +3,13 @@
 namespace hpkern::bpca {
 
 template <class R>
-Tile<R>::Axis::Axis(const Windows::Axis& axis, int64_t count, bool averages)
-    : Windows::Axis(axis), count(count) {
+Tile<R>::Axis::Axis(const Windows::Axis& axis, int64_t count, const Windows& x)
+    : Windows::Axis(axis), count(count), remainder(x.adds_remainder ? size - count * step : 0) {
   const int64_t origins = size + padding - (kernel - 1) * dilation;
-  const int64_t neighbours = averages ? (kernel - 1) / step : 0;  // that overlap, on one side
+  const int64_t neighbours = x.averages ? (kernel - 1) / step : 0;  // that overlap, on one side
   first_inside = std::max(ceil_div(padding, step), neighbours);
   end_inside = std::min(ceil_div(std::max<int64_t>(origins, 0), step), count - neighbours);
+  if (remainder) --end_inside;
 }
 
 // One over the number of windows on a tap's voxel, or 0 outside. They have no dilation.
@@ -24,11 +25,11 @@ Tile<R>::Tile(const Windows& x, const Packing<R>& packing, int max_strips)
     : packing_(packing), averages_(x.averages), data_(x.data), sample_stride_(x.stride[0]) {
   last_loadable_ = (x.size[0] - 1) * sample_stride_ + 1 - kLanes<R>;
   for (int index = 0; index < 4; ++index) {
-    const Axis axis(x.axes[index], x.size[1 + index], averages_);
+    const Axis axis(x.axes[index], x.size[1 + index], x);
     last_loadable_ += (axis.size - 1) * axis.stride;
     (index < kColumns ? outer_[index] : inner_) = axis;
   }
-  if (inner_.stride != 1) last_loadable_ = -1;
+  last_loadable_ = inner_.stride == 1 ? last_loadable_ - inner_.remainder : -1;
   for (int axis = 0; axis < kColumns; ++axis) counts_[axis] = outer_[axis].count;
   const int64_t columns = counts_[kColumns] = ceil_div(inner_.count, packing.blocks);
 
@@ -42,6 +43,7 @@ Tile<R>::Tile(const Windows& x, const Packing<R>& packing, int max_strips)
   choose_box(max_strips);
   list_offsets();
   add_table(true);
+  if (x.adds_remainder) list_repeats();
 }
 
 // Takes in whole axes while they fit and their windows are inside, then divides the next evenly.
@@ -104,10 +106,13 @@ LaneMap<R> Tile<R>::lane_map_at(int64_t column, bool adds) const {
   map.is_in_order = true;
   map.filled = packing_.block_of_lane < map.blocks;
   map.first_window = first;
+  map.remainder = first + map.blocks == inner_.count ? inner_.remainder : 0;
+  map.last[map.lanes - 1] = -1;
   map.is_gathered =
-      packing_.one_tap_per_line && !(inner_.holds(first) && inner_.holds(first + map.blocks - 1));
+      packing_.cuts > 1 && !(inner_.holds(first) && inner_.holds(first + map.blocks - 1));
   if (map.is_gathered) {
-    map.span = map.blocks, map.gather = packing_.block_of_lane;
+    map.span = map.lanes;
+    map.gather = packing_.block_of_lane * packing_.width + packing_.tap_of_lane;
     return map;
   }
   size_t terms[kLanes<R>] = {};
@@ -131,10 +136,10 @@ int Tile<R>::add_table(bool is_inside) {
   const int table = tables_.size();
   tables_.resize(table + packing_.lines);
   int64_t* const offsets = tables_.data() + table;
-  const int along_row = packing_.one_tap_per_line ? inner_.kernel : 1;
-  for (int tap = 0; tap < along_row; ++tap) offsets[tap] = tap * inner_.dilation * inner_.stride;
+  const int cuts = packing_.cuts;
+  for (int i = 0; i < cuts; ++i) offsets[i] = i * packing_.width * inner_.dilation * inner_.stride;
   if (averages_) weights_.resize(tables_.size()), weights_[table] = 1;
-  for (int index = kColumns - 1, filled = along_row; index >= 0; filled *= outer_[index--].kernel) {
+  for (int index = kColumns - 1, filled = cuts; index >= 0; filled *= outer_[index--].kernel) {
     const Axis& axis = outer_[index];
     const int64_t window = is_inside ? axis.first_inside : index_[index];
     for (int tap = axis.kernel - 1; tap >= 0; --tap) {
@@ -147,6 +152,26 @@ int Tile<R>::add_table(bool is_inside) {
     }
   }
   return table;
+}
+
+template <class R>
+void Tile<R>::list_repeats() {
+  last_taps_.resize(packing_.lines);
+  for (int line = 0; line < packing_.lines; ++line) {
+    for (int axis = kColumns, rest = line; axis >= 0; --axis) {
+      const int count = axis == kColumns ? packing_.cuts : outer_[axis].kernel;
+      if (rest % count == count - 1) last_taps_[line] |= 1 << axis;
+      rest /= count;
+    }
+  }
+  for (int edges = 0; edges < 1 << kColumns; ++edges) {
+    std::vector<int64_t>& offsets = repeats_[edges];
+    offsets.push_back(0);
+    for (int axis = 0; axis < kColumns; ++axis) {
+      const size_t count = edges >> axis & 1 ? offsets.size() * outer_[axis].remainder : 0;
+      for (size_t i = 0; i < count; ++i) offsets.push_back(offsets[i] + outer_[axis].stride);
+    }
+  }
 }
 
 template <class R>
@@ -184,12 +209,17 @@ bool Tile<R>::next() {
   segments_.clear(), tables_.resize(packing_.lines);
   while (unit < end) {
     bool is_inside = true;
-    for (int axis = 0; axis < kColumns; ++axis) is_inside &= outer_[axis].holds(index_[axis]);
+    int edges = 0;
+    for (int axis = 0; axis < kColumns; ++axis) {
+      if (outer_[axis].holds(index_[axis])) continue;
+      is_inside = false;
+      if (outer_[axis].remainder) edges |= 1 << axis;
+    }
     const bool is_interior = first_interior <= unit && unit < end_interior;
     const int units = is_interior ? std::min(end, end_interior) - unit : 1, done = unit - first;
     segments_.push_back(
         {origin(), units * unit_strips_, in_row && !is_interior ? units_ + lane_map_index(unit) : 0,
-         is_inside ? 0 : add_table(false), done * unit_strips_, done * unit_blocks_});
+         is_inside ? 0 : add_table(false), done * unit_strips_, done * unit_blocks_, edges});
     unit += units;
   }
 

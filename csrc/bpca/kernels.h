@@ -25,6 +25,9 @@ struct Windows : Tensor {
 
   bool tiles = true;      // if not, `out` is added to
   bool averages = false;  // a tap counts as its share of the windows on its voxel, and 0 outside
+  // Reading adds each voxel beyond the last whole block to the nearest one inside. That is the
+  // gradient of repeating the edges.
+  bool adds_remainder = false;
   Axis axes[4] = {};
 };
 

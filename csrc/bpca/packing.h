@@ -12,6 +12,9 @@
 //
 // To project, each line is multiplied by its coefficients, the lines are added, and `collect` adds
 // each block's lanes. So the volume's values are never shuffled; only the scores are.
+//
+// Where those taps do not fit in a vector, or would leave much of it empty, they are cut into
+// several lines of equal width.
 #pragma once
 
 #include <algorithm>
@@ -39,18 +42,12 @@ class Packing {
   // It ignores the strides, so a tensor's strides never change the order of a sum.
   explicit Packing(const Windows& x) {
     const Windows::Axis& axis = x.axes[3];
-    const int64_t reach = (axis.kernel - 1) * axis.dilation + 1;
-    const auto blocks_within = [&](int64_t each) -> int64_t {
-      return each > kLanes<R> ? 0 : (kLanes<R> - each) / axis.step + 1;
-    };
-    const int64_t whole = std::min(blocks_within(reach), kLanes<R> / axis.kernel);
-    one_tap_per_line = !whole || (!x.averages && 2 * blocks_within(1) > 3 * whole * axis.kernel);
-    if (one_tap_per_line && x.averages)
-      throw std::invalid_argument("the window is too wide to average");
-    width = one_tap_per_line ? 1 : axis.kernel;
+    width = line_width(axis, x.averages);
+    cuts = axis.kernel / width;
+    if (cuts > 1 && x.averages) throw std::invalid_argument("the window is too wide to average");
     lines = taps_of(x) / width;
     capacity = kLanes<R> / width;
-    blocks = one_tap_per_line ? blocks_within(1) : whole;
+    blocks = blocks_in_a_load(axis, width);
 
     for (int lane = 0, block = 0, tap = 0; lane < kLanes<R>; ++lane) {
       block_of_lane[lane] = block, tap_of_lane[lane] = tap;
@@ -116,13 +113,27 @@ class Packing {
     return simd::sum(((tap_of_lane == tap) & (block_of_lane < capacity)) ? values : 0);
   }
 
-  // Whether each tap is a line, because whole lines would leave much of a vector empty, or not fit.
-  bool one_tap_per_line;
   int width, lines;
+  int cuts;              // the lines that a block's taps along the innermost axis make
   int capacity, blocks;  // the blocks that a vector can hold, and that one load can bring
   Indices<R> block_of_lane, tap_of_lane;
 
  private:
+  static int blocks_in_a_load(const Windows::Axis& axis, int width) {
+    const int64_t spare = kLanes<R> - 1 - (width - 1) * axis.dilation;
+    return spare < 0 ? 0 : std::min<int64_t>(spare / axis.step + 1, kLanes<R> / width);
+  }
+
+  static int line_width(const Windows::Axis& axis, bool averages) {
+    int widest = std::min<int64_t>(axis.kernel, kLanes<R>);
+    while (axis.kernel % widest || !blocks_in_a_load(axis, widest)) --widest;
+    if (averages) return widest;
+    // Lines of one tap need no shuffles, but they are slow where windows reach outside the row.
+    const bool slides = axis.step == 1 && axis.padding == 0;
+    const int filled = blocks_in_a_load(axis, widest) * widest;
+    return slides || 2 * blocks_in_a_load(axis, 1) > 3 * filled ? 1 : widest;
+  }
+
   Indices<R> first_lanes_, rotations_[kLanes<R>];
 };
 

@@ -17,10 +17,11 @@
 //     the columns at a row's ends need maps of their own.
 //   - Along the other axes, a tile is split into `Segment`s, each with a table of line offsets.
 //
+// The gradient of unpooling is read with the voxels beyond the last whole block, the remainder,
+// added to the edge that they repeat: by the last column's map, and in the last windows' segments.
+//
 // A pass calls `start` and then `next` for each tile, and `read`, `write` or `add` within it.
 #pragma once
-
-#include <cstring>
 
 #include "bpca/packing.h"
 
@@ -49,6 +50,16 @@ struct LaneMap {
   int64_t first_window;
   bool is_gathered;  // whether it is read value by value, as taps reach unequally far outside
   bool is_in_order;  // whether `gather` leaves the lanes as they are
+  int remainder;     // the voxels after the row's last block, which are added to...
+  Indices<R> last;   // ...the lane of this mask
+
+  // Their sum in that lane. further(n) is the line, loaded n voxels further along the row.
+  template <class Load>
+  HPKERN_INLINE Vec<R> remainder_from(Load further) const {
+    Vec<R> sum = {};
+    for (int voxels = 1; voxels <= remainder; ++voxels) sum += further(voxels);
+    return last ? sum : 0;
+  }
 };
 
 template <class R>
@@ -56,6 +67,7 @@ struct Strip {
   int index, first_block;  // within the tile
   const LaneMap<R>& map;
   const R* weights;  // of each line, or null
+  bool is_copy;      // if so, it includes any remainder
 
   template <int Lines>
   HPKERN_INLINE void apply_weights(Vec<R> (&values)[Lines]) const {
@@ -85,6 +97,13 @@ class Tile {
       for (int i = 0; i < Lines; ++i) values[i] = simd::load<kLanes<R>>(line(i));
       if (!strip.map.is_in_order) [[unlikely]] {
         for (int i = 0; i < Lines; ++i) values[i] = simd::permute(values[i], strip.map.gather);
+      }
+      if (strip.map.remainder && !strip.is_copy) [[unlikely]] {
+        simd::unrolled<Lines>([&]<int I>() HPKERN_INLINE_LAMBDA {
+          values[I] += strip.map.remainder_from([&](int voxels) HPKERN_INLINE_LAMBDA {
+            return simd::load<kLanes<R>>(line(I) + voxels);
+          });
+        });
       }
       strip.apply_weights(values);
       body(strip, values);
@@ -132,9 +151,7 @@ class Tile {
   Vec<R> peek(int line, int halves) const {
     const Segment& segment = halves ? segments_.back() : segments_.front();
     const StripOffset& at = strips_[segment.first_offset + (segment.strips - 1) * halves / 2];
-    T voxels[kLanes<R>] = {};
-    fetch(segment, at, line, voxels);
-    return simd::permute(simd::load<kLanes<R>>(voxels), at.map->gather);
+    return simd::permute(fetch<T>(segment, at, line), at.map->gather);
   }
 
   int64_t tiles_per_sample;
@@ -144,12 +161,13 @@ class Tile {
  private:
   enum class Access { kRead, kWrite, kAdd };
 
-  // The windows from `first_inside` to `end_inside` lie inside the volume, and have equal weights.
+  // The windows from `first_inside` to `end_inside` lie inside the volume, have equal weights, and
+  // take none of the `remainder`: the voxels that are added to the last window's last tap.
   struct Axis : Windows::Axis {
-    int64_t count, first_inside, end_inside;
+    int64_t count, remainder, first_inside, end_inside;
 
     Axis() = default;
-    Axis(const Windows::Axis& axis, int64_t count, bool averages);
+    Axis(const Windows::Axis& axis, int64_t count, const Windows& x);
     bool holds(int64_t window) const { return first_inside <= window && window < end_inside; }
     int64_t origin(int64_t window) const { return (window * step - padding) * stride; }
     // Where a window's tap lies, or the nearest voxel if that is outside.
@@ -172,6 +190,7 @@ class Tile {
   struct Segment {
     int64_t start;
     int strips, first_offset, table, first_strip, first_block;
+    int edges;  // a bit for each outer axis whose remainder it takes
   };
 
   LaneMap<R> lane_map_at(int64_t column, bool adds) const;
@@ -179,6 +198,7 @@ class Tile {
   void choose_box(int max_strips);
   void list_offsets();
   int add_table(bool is_inside);
+  void list_repeats();
   int64_t origin() const;
 
   template <class T>
@@ -193,32 +213,54 @@ class Tile {
     return furthest <= last_loadable_ && !at.map->is_gathered;
   }
 
+  bool can_load_directly(const Segment& segment) const {
+    const StripOffset& last = strips_[segment.first_offset + segment.strips - 1];
+    return !has_gathered_strips_ && can_load_directly(segment, last);
+  }
+
   // Calls body(lane, voxel) for the values that a load of the line should bring.
   template <class T, class Body>
   void for_each_voxel(const Segment& segment, const StripOffset& at, int line, Body body) const {
     T* const first = address<T>(segment, line) + at.offset;
     const LaneMap<R>& map = *at.map;
-    const int64_t tap = map.is_gathered ? line % inner_.kernel : 0;
+    const int64_t tap = map.is_gathered ? line % packing_.cuts * packing_.width : 0;
     const int64_t origin = inner_.voxel(map.first_window, 0) + tap * inner_.dilation;
     for (int lane = 0; lane < map.span; ++lane) {
+      const int64_t window = map.first_window + packing_.block_of_lane[lane];
       const int64_t voxel =
-          map.is_gathered ? inner_.voxel(map.first_window + lane, tap) - origin : lane;
+          map.is_gathered ? inner_.voxel(window, tap + packing_.tap_of_lane[lane]) - origin : lane;
       body(lane, first[voxel * inner_.stride]);
     }
   }
 
   template <class T>
-  void fetch(const Segment& segment, const StripOffset& at, int line, T* lanes) const {
+  HPKERN_INLINE Vec<R> fetch(const Segment& segment, const StripOffset& at, int line) const {
     if (can_load_directly(segment, at)) {
-      std::memcpy(lanes, address<T>(segment, line) + at.offset, kLanes<R> * sizeof(T));
-    } else {
-      for_each_voxel<T>(segment, at, line, [=](int lane, T voxel) { lanes[lane] = voxel; });
+      return simd::load<kLanes<R>>(address<T>(segment, line) + at.offset);
     }
+    T lanes[kLanes<R>] = {};
+    for_each_voxel<T>(segment, at, line, [&](int lane, T voxel) { lanes[lane] = voxel; });
+    return simd::load<kLanes<R>>(lanes);
   }
 
-  // A segment that cannot be loaded directly is read from a copy, or added up in one and put back,
-  // so that the passes' loops need no slow branch. The copy has a vector for each line of each
-  // strip.
+  template <class T>
+  HPKERN_INLINE Vec<R> fetch_with_remainder(const Segment& segment, const StripOffset& at,
+                                            int line) const {
+    Vec<R> sum = {};
+    for (const int64_t repeat : repeats_[segment.edges & last_taps_[line]]) {
+      const auto further = [&](int voxels) HPKERN_INLINE_LAMBDA {
+        return fetch<T>(segment, {at.offset + repeat + voxels * inner_.stride, at.map, 0}, line);
+      };
+      prefetch(address<T>(segment, line), at.offset + repeat + to_next_tile_);
+      sum += further(0);
+      if (last_taps_[line] >> kColumns) sum += at.map->remainder_from(further);
+    }
+    return sum;
+  }
+
+  // A segment that cannot be loaded directly, or has `edges`, is read from a copy, or added up in
+  // one and put back, so that the passes' loops need no slow branch. The copy has a vector for each
+  // line of each strip.
   template <class T>
   T* copy_of(int line, int strip = 0) {
     return reinterpret_cast<T*>(copy_.data()) + (line * copy_strips_.size() + strip) * kLanes<R>;
@@ -228,11 +270,17 @@ class Tile {
   [[gnu::noinline]] void begin_copy(const Segment& segment, int first_line, int lines) {
     const StripOffset* const offsets = &strips_[segment.first_offset];
     copy_strips_.assign(offsets, offsets + segment.strips);
-    copy_.assign(lines * segment.strips, Vec<R>{});
     for (int strip = 0; strip < segment.strips; ++strip) {
       copy_strips_[strip].offset = strip * kLanes<R>;
-      for (int i = 0; How == Access::kRead && i < lines; ++i) {
-        fetch(segment, offsets[strip], first_line + i, copy_of<T>(i, strip));
+    }
+    if (How == Access::kAdd) return copy_.assign(lines * segment.strips, Vec<R>{});
+    copy_.resize(std::max<size_t>(copy_.size(), lines * segment.strips));
+    for (int strip = 0; strip < segment.strips; ++strip) {
+      for (int i = 0; i < lines; ++i) {
+        const StripOffset at = offsets[strip];
+        simd::store(copy_of<T>(i, strip),
+                    last_taps_.empty() ? fetch<T>(segment, at, first_line + i)
+                                       : fetch_with_remainder<T>(segment, at, first_line + i));
       }
     }
   }
@@ -255,8 +303,7 @@ class Tile {
     for (const Segment& segment : segments_) {
       const StripOffset* offsets = &strips_[segment.first_offset];
       const bool is_copied =
-          How != Access::kWrite &&
-          (has_gathered_strips_ || !can_load_directly(segment, offsets[segment.strips - 1]));
+          How != Access::kWrite && (segment.edges || !can_load_directly(segment));
       if (is_copied) [[unlikely]] {
         begin_copy<T, How>(segment, first_line, Lines), offsets = copy_strips_.data();
       }
@@ -274,7 +321,8 @@ class Tile {
           const StripOffset at = offsets[index];
           // The processor's own prefetcher loses track of a block's interleaved rows.
           for (int i = 0; i < Lines; ++i) prefetch(lines[i], at.offset + ahead);
-          body(Strip<R>{first_strip + index, first_block + at.first_block, *at.map, weights},
+          body(Strip<R>{first_strip + index, first_block + at.first_block, *at.map, weights,
+                        is_copied},
                [&](int i) HPKERN_INLINE_LAMBDA { return lines[i] + at.offset; });
         }
       }
@@ -289,12 +337,18 @@ class Tile {
   const bool averages_;
   void* data_;
   int64_t sample_stride_;
-  // The last offset at which one load brings a strip and stays in the volume.
+  // The last offset at which loads bring a strip and its remainder, and stay in the volume.
   int64_t last_loadable_;
   Axis outer_[kColumns], inner_;
   int64_t first_interior_, end_interior_;  // the columns that share a lane map
   std::vector<LaneMap<R>> lane_maps_;
   bool has_gathered_strips_ = false;
+
+  // Only if the remainder is added. Each line has a bit for each axis along which it ends a block.
+  // For each set of outer axes, `repeats_` has the offsets from such a line at their ends to itself
+  // and to the lines that are added to it.
+  std::vector<int> last_taps_;
+  std::vector<int64_t> repeats_[1 << kColumns];
 
   // A tile is up to `units_` steps along the axis `level_`, and takes the axes inside that whole.
   // One such step, a unit, has `unit_strips_` strips and `unit_blocks_` blocks.

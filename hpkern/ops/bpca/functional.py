@@ -14,12 +14,13 @@ from hpkern.ops.bpca import algebra, checkpointing, checks, operators, reference
 from hpkern.ops.bpca.checks import SCOPES, PoolingPlan, Scope
 from hpkern.ops.bpca.primitives import KERNELS
 from hpkern.ops.bpca.tiling import is_channels_last
-from hpkern.ops.bpca.window import Axis, Sampling, Size, Window
+from hpkern.ops.bpca.window import Sampling, Size, Window
 
 WindowArguments = tuple[Size, Size | None, Size, Size]  # kernel_size, stride, padding, dilation
 
 # Each component is a pass of the kernels. Past this many, the reference's matrix product is faster.
 _MAX_PASSES = 8
+_MAX_READS_AT_EDGES = 4
 
 
 class Basis(NamedTuple):
@@ -321,8 +322,7 @@ def _add_windows(
     if backend == "reference":
         return tiling.add_windows(reference.unpool(y, mean, components, window.kernel), window)
     counts, channels_last = y.shape[2:], is_channels_last(y)
-    unpadded = Window(*[Axis(axis.kernel, axis.stride, 0, axis.dilation) for axis in window])
-    overlapping = Sampling(unpadded, general=True)
+    overlapping = Sampling(window.unpadded(), general=True)
     if not window.tiles and _reads_in_place(y, overlapping, backend):
         sizes = [axis.reach(count) for axis, count in zip(window, counts, strict=True)]
         kernel = overlapping.encode()
@@ -351,10 +351,15 @@ def _reads_in_place(x: Tensor, sampling: Sampling, backend: str) -> bool:
 
 
 def _tile_if_needed(x: Tensor, plan: PoolingPlan, backend: str) -> tuple[Tensor, tuple[int, ...]]:
-    """The operators' input and `kernel`: if need be, for a copy with the windows side by side."""
-    if _reads_in_place(x, plan.sampling, backend):
-        return x, plan.encoded
-    return tiling.tile(x, plan.sampling.window, plan.counts), plan.sampling.window.kernel
+    """The operators' input and `kernel`: if need be, for a copy that suits the kernels."""
+    window = plan.sampling.window
+    if not _reads_in_place(x, plan.sampling, backend):
+        return tiling.tile(x, window, plan.counts), window.kernel
+    # Rows that are read many times over are worth a copy with no edges for the kernels to mind.
+    if window.width.kernel > _MAX_READS_AT_EDGES * window.width.stride and not is_channels_last(x):
+        inside = Sampling(window.unpadded(), general=True)
+        return tiling.pad_to_windows(x, window, plan.counts), inside.encode()
+    return x, plan.encoded
 
 
 def _merge_over_processes(moments: Tensor, taps: int) -> Tensor:

@@ -12,7 +12,7 @@ from hpkern._runtime.dtypes import real_dtype
 from hpkern._runtime.memory import new_empty
 from hpkern.ops.bpca import checks
 from hpkern.ops.bpca.primitives import Blocks
-from hpkern.ops.bpca.tiling import is_channels_last
+from hpkern.ops.bpca.tiling import add_margins, is_channels_last
 from hpkern.ops.bpca.window import Sampling
 
 _CPU_SUMS_BYTES, _GPU_SUMS_BYTES = 512 << 10, 16 << 20
@@ -81,16 +81,23 @@ class BlockLayout:
         chunks = max(min(chunks, budget // (8 * batch * entries)), 1)
         return new_empty(like, batch, chunks, entries, dtype=torch.float64)
 
-    def blocks(self, x: Tensor, backend: str) -> Blocks:
+    def blocks(self, x: Tensor, backend: str, add_remainder: bool = False) -> Blocks:
         """A volume's blocks, as a back end's primitives take them.
 
         A GPU gets a view (N, four axes that count blocks in memory order, kd, kh, kw). The CPU gets
         the volume with its windows, as csrc/bpca/bindings.cpp reads them.
+
+        Args:
+            add_remainder: The voxels beyond the last whole block are read as added to its edge,
+                which is the gradient of `fill_remainder`. A GPU gets a copy for that.
         """
         if backend == "cpu":
-            return x, not self.sampling.general, self.sampling.averaged, self._axes
+            return x, not self.sampling.general, self.sampling.averaged, self._axes, add_remainder
         if self.sampling.general:
             raise ValueError(f"the {backend!r} kernels take only blocks that tile the volume")
+        if add_remainder:
+            (_, _, d, h, w), (kd, kh, kw) = self.volume_shape, self.kernel
+            x = add_margins(x, (0, w % kw, 0, h % kh, 0, d % kd))
         strides = x.stride()
         counts = [axis[1] for axis in self._axes]
         steps = [strides[dim] * step for dim, _, _, step, _, _ in self._axes]
@@ -100,13 +107,6 @@ class BlockLayout:
         """View one component's scores with the first five axes of `blocks`."""
         y = y if self.rank == 1 else y[:, component :: self.rank]
         return y.permute(0, 2, 3, 4, 1) if self.channels_last else y
-
-    def remainder_margins(self) -> tuple[int, ...]:
-        """How many voxels lie beyond the last whole block, in the order of F.pad's margins."""
-        if self.sampling.general:
-            return ()
-        (_, _, d, h, w), (kd, kh, kw) = self.volume_shape, self.kernel
-        return 0, w % kw, 0, h % kh, 0, d % kd
 
     def fill_remainder(self, x: Tensor, repeat_edges: bool) -> None:
         """No kernel writes the voxels beyond the last whole block. Make them zeros, or its edge."""

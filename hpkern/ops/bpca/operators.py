@@ -18,7 +18,7 @@ from hpkern._runtime.validation import check_tensor
 from hpkern.ops.bpca import algebra, rescaling
 from hpkern.ops.bpca.layout import BlockLayout, block_layout, layout_of
 from hpkern.ops.bpca.primitives import KERNELS, Blocks, Solver
-from hpkern.ops.bpca.tiling import add_margins, is_channels_last
+from hpkern.ops.bpca.tiling import is_channels_last
 
 # Pooling with the input's own basis.
 
@@ -186,12 +186,15 @@ def project(
     kernel: Sequence[int],
     measure: bool,
     backend: str,
+    add_remainder: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """Return the scores on a constant basis, and if `measure`, the moments from the same pass."""
     layout = layout_of(x, kernel, _rank(components))
     _check_basis(layout, mean, components)
     backend = KERNELS.resolve(backend, x, mean, components)
-    kernels, blocks = KERNELS.primitives(backend), layout.blocks(x, backend)
+    if add_remainder and measure:
+        raise ValueError("the moments cannot be measured with the remainder added")
+    kernels, blocks = KERNELS.primitives(backend), layout.blocks(x, backend, add_remainder)
     y = with_huge_pages(layout.empty_scores(x))
     mean, components = None if mean is None else mean.contiguous(), components.contiguous()
     for j in range(1 if measure else 0, layout.rank):  # `moments` projects on the first component
@@ -205,7 +208,7 @@ def project(
 
 @project.register_fake
 def _(
-    x: Tensor, mean: Any, components: Tensor, kernel: Sequence[int], measure: bool, backend: str
+    x: Tensor, mean: Any, components: Tensor, kernel: Sequence[int], measure: bool, *_: Any
 ) -> tuple[Tensor, Tensor]:
     layout = layout_of(x, kernel, _rank(components))
     entries = algebra.moment_entries(layout.taps) if measure else 0
@@ -213,7 +216,7 @@ def _(
 
 
 def _save_for_project(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    x, _, components, ctx.kernel, _, ctx.backend = inputs
+    x, _, components, ctx.kernel, _, ctx.backend, ctx.repeat_edges = inputs
     ctx.sizes, ctx.channels_last = x.shape[2:], is_channels_last(x)
     ctx.set_materialize_grads(False)
     ctx.mark_non_differentiable(output[1])
@@ -225,10 +228,9 @@ def _differentiate_project(ctx: Any, grad: Tensor | None, _: Any) -> tuple[Tenso
         raise RuntimeError("hpkern::bpca_project has no derivative in its basis")
     if grad is not None:
         (components,) = ctx.saved_tensors
-        grad = expand(
-            grad, None, components, ctx.kernel, ctx.sizes, ctx.channels_last, ctx.backend, False
-        )
-    return grad, None, None, None, None, None
+        volume = ctx.kernel, ctx.sizes, ctx.channels_last
+        grad = expand(grad, None, components, *volume, ctx.backend, ctx.repeat_edges)
+    return grad, *[None] * 6
 
 
 project.register_autograd(_differentiate_project, _save_for_project)
@@ -319,22 +321,22 @@ def _(
 
 
 def _save_for_expand(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    y, mean, components, ctx.kernel, _, _, ctx.backend, repeat_edges = inputs
-    layout = layout_of(output, ctx.kernel, _rank(components))
-    ctx.margins = layout.remainder_margins() if repeat_edges else ()
+    y, mean, components, ctx.kernel, _, _, ctx.backend, ctx.repeat_edges = inputs
     ctx.basis_grad = components.requires_grad or (mean is not None and mean.requires_grad)
     ctx.save_for_backward(components, y if ctx.basis_grad else None)
 
 
 def _differentiate_expand(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    (components, y), grad = ctx.saved_tensors, add_margins(grad, ctx.margins)
+    components, y = ctx.saved_tensors
     grad_mean = grad_components = None
     if ctx.basis_grad:
         grad_y, grad_mean, grad_components = expand_backward(
-            grad, y, components, ctx.kernel, ctx.backend
+            grad, y, components, ctx.kernel, ctx.backend, ctx.repeat_edges
         )
     else:
-        grad_y, _ = project(grad, None, components, ctx.kernel, False, ctx.backend)
+        grad_y, _ = project(
+            grad, None, components, ctx.kernel, False, ctx.backend, ctx.repeat_edges
+        )
     return grad_y, grad_mean if ctx.needs_input_grad[1] else None, grad_components, *[None] * 5
 
 
@@ -343,14 +345,19 @@ expand.register_autograd(_differentiate_expand, _save_for_expand)
 
 @operator("bpca_expand_backward")
 def expand_backward(
-    grad: Tensor, y: Tensor, components: Tensor, kernel: Sequence[int], backend: str
+    grad: Tensor,
+    y: Tensor,
+    components: Tensor,
+    kernel: Sequence[int],
+    backend: str,
+    repeat_edges: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of `expand`'s scores, mean and components."""
     layout = layout_of(grad, kernel, _rank(components))
     groups, taps = _check_basis(layout, None, components), layout.taps
     check_tensor(y, "the scores", layout.scores_shape, grad.dtype)
     backend = KERNELS.resolve(backend, grad, y, components)
-    kernels, blocks = KERNELS.primitives(backend), layout.blocks(grad, backend)
+    kernels, blocks = KERNELS.primitives(backend), layout.blocks(grad, backend, repeat_edges)
     grad_y, grad_mean, grad_components = _empty_expand_gradients(grad, components, layout)
     with_huge_pages(grad_y)
     components, sums = components.contiguous(), layout.empty_sums(grad, 2 * taps + 1, backend)
@@ -373,7 +380,7 @@ def _empty_expand_gradients(
 
 @expand_backward.register_fake
 def _(
-    grad: Tensor, y: Tensor, components: Tensor, kernel: Sequence[int], backend: str
+    grad: Tensor, y: Tensor, components: Tensor, kernel: Sequence[int], *_: Any
 ) -> tuple[Tensor, Tensor, Tensor]:
     return _empty_expand_gradients(grad, components, layout_of(grad, kernel, _rank(components)))
 

@@ -69,6 +69,9 @@ class Window(NamedTuple):
     def tiles(self) -> bool:
         return self.depth.tiles and self.height.tiles and self.width.tiles
 
+    def unpadded(self) -> "Window":
+        return Window(*[Axis(axis.kernel, axis.stride, 0, axis.dilation) for axis in self])
+
     def counts(self, sizes: Sequence[int], ceil_mode: bool) -> tuple[int, ...]:
         """MaxPool's output size."""
         return tuple([self[i].windows(sizes[i], ceil_mode) for i in range(3)])

@@ -40,6 +40,15 @@ def test_overlapping_windows_are_not_copied():
     assert peak <= x.nbytes * 5 // 4 + 2**20
 
 
+@pytest.mark.parametrize("basis_grad", [False, True])
+def test_unpooling_to_an_odd_size_does_not_copy_the_gradient(basis_grad):
+    x = smooth(1, 16, 33, 33, 33).requires_grad_(basis_grad)
+    y, basis = HF.bpca_pool3d(x, return_basis=True)
+    restored = HF.bpca_unpool3d(y.requires_grad_(), basis, output_size=x.shape)
+    peak = meters.peak_bytes(lambda: torch.autograd.grad(restored, y, x.detach()), x.device)
+    assert peak <= x.nbytes // 4
+
+
 @pytest.mark.parametrize("window", [(2,), (3, 1, 1)], ids=str)
 @pytest.mark.parametrize("channels_last", [False, True])
 def test_bits_do_not_depend_on_the_thread_count(window, channels_last):

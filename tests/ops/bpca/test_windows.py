@@ -101,7 +101,7 @@ def test_rows_longer_than_a_vector(window, channels_last, dtype, backend):
 @st.composite
 def wide_axes(draw):
     kernel, dilation = (
-        draw(st.sampled_from([1, 2, 2, 3, 5, 9, 17])),
+        draw(st.sampled_from([1, 2, 2, 3, 5, 9, 17, 18])),
         draw(st.sampled_from([1, 1, 3])),
     )
     stride = draw(st.sampled_from([kernel, kernel, 1, 2, 20]))
@@ -112,7 +112,7 @@ def wide_axes(draw):
 @given(
     wide_axes(),
     st.sampled_from([(2, 2, 0, 1), (3, 2, 1, 1)]),
-    st.sampled_from([(70, 6, 53), (2, 5, 1301), (3, 150, 50)]),
+    st.sampled_from([(70, 6, 53), (2, 5, 1301), (3, 150, 52)]),
     st.sampled_from([torch.float32, torch.float64]),
     st.booleans(),
     st.booleans(),
@@ -128,6 +128,30 @@ def test_wide_windows_over_many_tiles(
         return y, HF.bpca_unpool2d(y, basis, *window[:3], x.shape, dilation=window[3])
 
     case = Case("wide", lambda: [x], round_trip, *TOLERANCES[dtype], kernels=KERNELS)
+    errors = case.errors(backend, "cpu")
+    assert errors.passes, errors
+
+
+@pytest.mark.parametrize("backend", CPU_BACKENDS, indirect=True)
+@settings(max_examples=40)
+@given(
+    st.sampled_from([(2, 2, 2), (3, 1, 3), (1, 4, 4), (2, 1, 18)]),
+    st.sampled_from(
+        [(3, 5, 7, 19), (19, 3, 11, 35), (2, 4, 4, 33), (1, 3, 5, 1301), (2, 3, 99, 20)]
+    ),
+    st.sampled_from(list(TOLERANCES)),
+    st.sampled_from([(0, 1, 2, 3, 4), (0, 2, 3, 4, 1), (4, 3, 2, 1, 0)]),
+    st.booleans(),
+)
+def test_unpooling_to_a_size_with_a_remainder(backend, kernel, shape, dtype, order, basis_grad):
+    """The gradient arrives with its axes in any order."""
+    y, basis = HF.bpca_pool3d(smooth(2, *shape, dtype=dtype), kernel, return_basis=True)
+    inputs = [y, *(each.detach().requires_grad_(basis_grad) for each in basis)]
+
+    def unpool(y, *basis):
+        return HF.bpca_unpool3d(y, basis, kernel, output_size=shape).permute(order).flatten()
+
+    case = Case("remainder", lambda: inputs, unpool, *TOLERANCES[dtype], kernels=KERNELS)
     errors = case.errors(backend, "cpu")
     assert errors.passes, errors
 
