@@ -181,7 +181,7 @@ def _unpooling(problem: Problem, reference: bool, backward: bool) -> Comparison:
 
     def with_indices(*inputs: Tensor) -> list[Tensor]:
         y, indices = problem.peer("MaxPool", return_indices=True)(problem.activations())
-        return [y.requires_grad_(backward), indices, inputs[-1]]
+        return [y.requires_grad_(backward), indices, problem.laid_out(inputs[-1])]
 
     moved = x_bytes + y_bytes + backward * (x_bytes + 2 * y_bytes)
     contenders = on_each_backend(KERNELS, name, ours, problem.device, moved)
