@@ -67,7 +67,8 @@ def _is_tiff_slide(path: Path) -> bool:
     with contextlib.suppress(Exception), tifffile.TiffFile(path) as tiff:
         if any(series.is_pyramidal for series in tiff.series):
             return True
-        page = max((series.keyframe for series in tiff.series), key=lambda each: each.size)
+        pages = (series.keyframe for series in tiff.series)
+        page = max(pages, key=lambda each: (each.is_tiled, each.size))
         if page.is_tiled or tiff.is_ome:
             return max(page.imagewidth, page.imagelength) > _MAX_PATCH_SIDE
         limit = Image.MAX_IMAGE_PIXELS

@@ -122,6 +122,15 @@ def test_what_is_not_one_brightfield_picture_is_refused(values, axes, metadata, 
             use(tmp_path / "a.ome.tif")
 
 
+@pytest.mark.parametrize("is_ome", [False, True])
+def test_an_unnamed_macro_image_is_not_taken_for_a_scan_however_large(is_ome, tmp_path):
+    with tifffile.TiffWriter(tmp_path / "a.tif", ome=is_ome) as writer:
+        writer.write(np.zeros((300, 4200, 3), np.uint8))
+        writer.write(picture(), tile=(128, 128))
+    slide = Slide(tmp_path / "a.tif")
+    assert slide.scenes == 1 and np.array_equal(whole(slide), picture())
+
+
 def test_small_tiffs_stay_images_and_a_slides_parts_are_neither(tmp_path):
     samples.ome(tmp_path / "patch.ome.tif", picture()[:256, :256])
     tifffile.imwrite(tmp_path / "photo.tif", picture())

@@ -105,8 +105,9 @@ class TiffReader(Reader):
 def _scenes(tiff: tifffile.TiffFile) -> tuple[list[tuple[Any, dict]], list[tuple[int, int]]]:
     """Each scan's series and OME `Pixels`, and the sizes of the series that are in doubt.
 
-    A label can name the patient, and not every file says which series that is. So beside the
-    largest, a scan must be larger than any label, or than most and have the largest's pixel size.
+    A label can name the patient, and not every file says which series that is. Beside the main scan,
+    another must have its pixel size and be larger than most labels, or be stored as it is and be
+    larger than any.
     """
     if not tiff.series:
         raise ValueError("it is truncated or damaged")
@@ -115,20 +116,26 @@ def _scenes(tiff: tifffile.TiffFile) -> tuple[list[tuple[Any, dict]], list[tuple
         described = [*described, *[{}] * len(tiff.series)][: len(tiff.series)]
     pairs = list(zip(tiff.series, described, strict=True))
     pairs = [pair for pair in pairs if not _NOT_TISSUE.search(pair[0].name)] or pairs
-    largest, its_pixels = max(pairs, key=lambda pair: math.prod(_size(pair[0])))
-    pixel_size = _pixel_size(largest.keyframe, its_pixels)
+    # The photograph of the whole glass can be larger than the scan of a biopsy.
+    main, its_pixels = max(pairs, key=lambda pair: (_storage(pair[0]), math.prod(_size(pair[0]))))
+    pixel_size = _pixel_size(main.keyframe, its_pixels)
     scenes, in_doubt = [], []
     for series, pixels in pairs:
-        if series is not largest and _is_reduced_copy(_size(series), _size(largest)):
+        if series is not main and _is_reduced_copy(_size(series), _size(main)):
             continue
         own = _pixel_size(series.keyframe, pixels)
         is_alike = own and pixel_size and math.isclose(own[0], pixel_size[0], rel_tol=0.01)
-        is_scan = max(_size(series)) > (_USUAL_LABEL_SIDE if is_alike else _MAX_LABEL_SIDE)
-        if series is largest or is_scan:
+        side = max(_size(series))
+        is_large = side > _MAX_LABEL_SIDE and _storage(series) == _storage(main)
+        if series is main or is_large or (is_alike and side > _USUAL_LABEL_SIDE):
             scenes.append((series, pixels))
         else:
             in_doubt.append(_size(series))
     return scenes, in_doubt
+
+
+def _storage(series: Any) -> tuple[bool, bool]:
+    return series.is_pyramidal, series.keyframe.is_tiled
 
 
 def _size(series: Any) -> tuple[int, int]:
