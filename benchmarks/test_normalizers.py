@@ -1,4 +1,4 @@
-"""The stain normalisers beside torchstain, and the network beside a plain U-Net.
+"""The stain normalisers beside torchstain and torch-staintools, and the network beside a plain U-Net.
 
 `python -m benchmarks.test_normalizers [THREADS [PART OF A NAME]]` prints the tables of
 docs/benchmarks.md.
@@ -13,7 +13,7 @@ from torchstain.base.normalizers import MacenkoNormalizer, ReinhardNormalizer
 
 from hpkern.bench import normalizers, report
 from hpkern.bench.harness import Comparison, Contender, require_close
-from hpkern.stain import LUT, Macenko, Network, Reinhard
+from hpkern.stain import LUT, Macenko, Network, Reinhard, Vahadane
 from hpkern.stain.unet import pad
 
 JOBS = [
@@ -32,6 +32,20 @@ def torchstain(kind, **options):
     return Contender(
         "torchstain", lambda images: [normalizer.normalize(each, **options) for each in images]
     )
+
+
+def torch_staintools():
+    """Its Vahadane, with its defaults. Those compile the solver, which the warm-up pays for."""
+
+    @functools.cache
+    def fitted():
+        from torch_staintools.normalizer import NormalizerBuilder
+
+        normalizer = NormalizerBuilder.build("vahadane", rng=0)
+        normalizer.fit(normalizers.template()[None] / 255)
+        return normalizer
+
+    return Contender("torch-staintools", lambda images: fitted()(images / 255))
 
 
 def plain_unet(unet, images):
@@ -73,6 +87,7 @@ def network(shape, device):
 def comparisons(device):
     peers = {
         Macenko: [torchstain(MacenkoNormalizer, stains=False)],
+        Vahadane: [torch_staintools()],
         Reinhard: [torchstain(ReinhardNormalizer)],
         LUT: [],
     }

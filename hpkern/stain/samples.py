@@ -17,7 +17,10 @@ from hpkern.stain.pictures import Restore, channel_count, is_picture, is_tv_tens
 def batches_in(samples: Any) -> Iterator[Tensor]:
     """As (N, 3, H, W): the image or batch of one sample, or of each in a list or other iterable."""
     if isinstance(samples, str | bytes | os.PathLike):
-        raise TypeError(f"expected images, got the path {samples!r}; read the file first")
+        raise TypeError(
+            f"expected images, got the path {samples!r}; read the file first, or if it is a slide "
+            "pass it to hpkern.data.slides.sample_tissue"
+        )
     for sample in [samples] if _is_one_sample(samples) else samples:
         leaves = torch_compat.pytree.tree_leaves(sample)
         images = pictures.open_image(leaves[find_image(sample, leaves)])[0].detach()

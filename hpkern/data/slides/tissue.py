@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -52,12 +53,13 @@ def tissue_shares(
     return shares, Image.fromarray(overview)
 
 
-def sample_tissue(slide: Slide, count: int = 64) -> list[Tensor]:
+def sample_tissue(slide: Slide | str | Path, count: int = 64) -> list[Tensor]:
     """Tiles from all over a slide's tissue, for `fit`, `fit_source` or `estimate_stains`.
 
     They are (3, H, W) uint8, about 256 pixels a side at full resolution, and the same at every
     call. A few tiles of glass come with them.
     """
+    slide = slide if isinstance(slide, Slide) else Slide(slide)
     tissue: list[np.ndarray] = []
     others: list[tuple[float, np.ndarray]] = []
     for probes, tile in enumerate(_shuffled_tiles(slide), 1):

@@ -105,9 +105,9 @@ class TiffReader(Reader):
 def _scenes(tiff: tifffile.TiffFile) -> tuple[list[tuple[Any, dict]], list[tuple[int, int]]]:
     """Each scan's series and OME `Pixels`, and the sizes of the series that are in doubt.
 
-    A label can name the patient, and not every file says which series that is. Beside the main scan,
-    another must have its pixel size and be larger than most labels, or be stored as it is and be
-    larger than any.
+    A label can name the patient, and not every file says which series that is. Beside the main
+    scan, another must have its pixel size and be larger than most labels, or be stored as it is and
+    be larger than any.
     """
     if not tiff.series:
         raise ValueError("it is truncated or damaged")
