@@ -1,4 +1,4 @@
-"""The stain normalisers beside torchstain and torch-staintools, and the network beside a plain U-Net.
+"""The stain normalisers beside their peers, and the network beside a plain U-Net.
 
 `python -m benchmarks.test_normalizers [THREADS [PART OF A NAME]]` prints the tables of
 docs/benchmarks.md.
