@@ -34,7 +34,8 @@ def segment_scans(
     is_scored = any(case.labels for case in targets)
     scores = out.with_name(f"{stem_of(out)}_scores.csv") if suffix_of(out) else out / "scores.csv"
     scores = job.summary(scores)
-    cases, outputs = _plan(job, targets, named, [scores] if is_scored else [])
+    test_scores = network.run / "scores.csv"  # the run's own, should it be given as --out
+    cases, outputs = _plan(job, targets, [*named, test_scores], [scores] if is_scored else [])
     # A resumed command scores the earlier label maps too, so that its table is whole.
     done = {case for case in job.share(targets) if case.labels} - set(cases)
     rows: list[tuple[str, str, float, float]] = []

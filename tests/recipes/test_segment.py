@@ -110,6 +110,14 @@ def test_padding_and_the_way_channels_are_given_change_nothing(run, tmp_path):
     assert "takes the channels ['first', 'second']" in lone.stderr
 
 
+def test_the_runs_own_scores_are_never_replaced(run, tmp_path):
+    *channels, truth = scan(9)
+    write_volume(tmp_path / "truth.nii", truth)
+    arguments = write_scan(tmp_path, "a", channels), "--labels", tmp_path / "truth.nii"
+    result = invoke("segment --overwrite --out", run, run, *arguments)
+    assert result.exit_code == 1 and "scores.csv is one of the inputs" in result.stderr
+
+
 def test_a_folder_is_labelled_in_its_own_formats_and_scored(run, tmp_path):
     (tmp_path / "truth").mkdir()
     formats = {"=a": ".nii.gz", "b": ".nrrd", "c": ".mhd"}

@@ -263,3 +263,18 @@ def test_three_classes_of_endoscopy_images(real_data, tmp_path):
         "dyed",
         "normal",
     ]
+
+
+def test_explain_scales_16_bits_as_the_training_did(tmp_path, blank_plots):
+    random, run = np.random.default_rng(0), tmp_path / "run"
+    for name, top in ("dim", 900), ("bright", 3900):
+        (tmp_path / "set" / name).mkdir(parents=True)
+        for number in range(5):
+            pixels = random.integers(top - 300, top, (8, 8), "u2")
+            Image.fromarray(pixels).save(tmp_path / f"set/{name}/{number}.png")
+    flags = "--backbones test_resnet --starts scratch --size 32 --splits 1 --max-steps 1"
+    line = f"train transfer {flags} --rates 1e-2 --image-level --positive dim --data"
+    assert invoke(line, tmp_path / "set", "--out", run).exit_code == 0
+    assert invoke("explain", run, tmp_path / "set/dim/0.png", "--out", tmp_path).exit_code == 0
+    shown = read_image(tmp_path / "0.png")[100:300, 100:300]  # within the sheet's first panel
+    assert shown.mean() == pytest.approx(750 / 16, abs=5)

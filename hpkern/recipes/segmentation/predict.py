@@ -40,7 +40,7 @@ class TrainedUNet:
         named = trainings_named(results.trainings, model)
         training = max(named, key=lambda each: each.validation_dice)
         self.name, self.segmenter, self._seen = training.name, results.segmenter, results.seen
-        self.label_names = results.labels
+        self.run, self.label_names = run, results.labels
         self.channel_names = [channel.name for channel in self.segmenter.channels]
         classes, channels = len(self.segmenter.label_ids), len(self.channel_names)
         self.network = unet(
