@@ -117,10 +117,14 @@ def nnunet_rows(model, scan, folder):
     size = "×".join(map(str, fine.grid.shape))
     yield row(f"nnU-Net's prediction, {size}", times[0], "`nnUNetPredictor`", times[1])
     command = sys.executable, "-m", "hpkern", "nnunet", "predict", model, scans
-    stock = "nnUNetv2_predict_from_modelfolder", "-m", model, "-f", 0, "-i", scans, "-o", theirs
+    place = Path(model).resolve()
+    os.environ["nnUNet_results"] = str(place.parents[1])  # noqa: SIM112
+    trainer, plans, configuration = place.name.split("__")
+    stock = "nnUNetv2_predict", "-d", place.parent.name, "-tr", trainer, "-p", plans
+    stock += "-c", configuration, "-f", 0, "-i", scans, "-o", theirs
     times = in_turns(
         process(*command, "--out", ours, "--overwrite"),
-        process(*stock, "-device", "cpu", "-npp", 0, "-nps", 0),
+        process(*stock, "-device", "cpu", "-npp", 0, "-nps", 0),  # its fastest for one scan
         rounds=1,
     )
     yield row("the whole command", times[0], "`nnUNetv2_predict`", times[1])
