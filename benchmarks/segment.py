@@ -18,8 +18,8 @@ import tempfile
 import time
 from pathlib import Path
 
+import numpy as np
 import torch
-from nnunetv2.inference.predict_from_raw_data import nnUNetPredictor
 
 from benchmarks import segment_monai, stored
 from benchmarks.test_resize import nnunet_export
@@ -27,14 +27,14 @@ from hpkern.bench import resize
 from hpkern.bench.harness import measure
 from hpkern.cli import app
 from hpkern.data.volumes import read_labels, read_volume, resample, write_volume
-from hpkern.integrations.nnunet import Predictor
 
+FURTHER_SCANS = 16
 METHOD = (
-    "Medians, from files to files in the last four rows. `resize_argmax` gets smooth scores unless "
-    "they are called noise, its worst case; PyTorch's form is the faster of channels-last and "
-    "compiled. `segment` labels an IBSR brain at 2 mm with the same weights as MONAI's "
-    "channels-last sliding windows. nnU-Net labels a hippocampus of 0.4 mm voxels, with mirroring; "
-    "{agreement:.3%} of the labels agree. A whole command includes Python's start and the imports."
+    "PyTorch's form is the faster of channels-last and compiled `interpolate` with an argmax. "
+    "`segment` labels an IBSR brain at 2 mm, from file to file, with the same weights as MONAI's "
+    "channels-last sliding windows. nnU-Net labels a hippocampus of 0.4 mm voxels with mirroring, "
+    "and {agreement:.3%} of the labels agree. Whole commands include the imports and are timed "
+    "once; the other rows are medians, or for nnU-Net one export and the mean of 16 scans."
 )
 
 
@@ -69,7 +69,7 @@ def agreement(first, second):
 
 def kernel_rows():
     organs = (1, 25, 64, 80, 80), (128, 180, 180)
-    job = "`resize_argmax`, 25×64×80×80 → 128×180×180"
+    job = "`resize_argmax`, 25×64×80×80 → 128×180×180, smooth"
     for name, blob in (job, 16), ("the same, of noise", 1):
         comparison = resize.comparison(*organs, blob=blob)
         contenders = [each for each in comparison.contenders if each.name != "interpolate, argmax"]
@@ -95,7 +95,7 @@ def segment_rows(run, scan, folder):
     ours, theirs = in_turns(
         process(sys.executable, "-m", "hpkern", *words),
         process(sys.executable, "-m", "benchmarks.segment_monai", run, scan, results[1]),
-        rounds=3,
+        rounds=1,
     )
     yield row("the whole command", ours, "MONAI", theirs)
 
@@ -104,30 +104,24 @@ def nnunet_rows(model, scan, folder):
     image, scans = read_volume(scan), folder / "scans"
     fine = resample(image, image.grid.with_spacing((0.4,) * 3), fill=None)
     scans.mkdir()
-    write_volume(scans / "a_0000.nii.gz", fine)
-
-    def predicting(kind, out):
-        predictor = kind(device=torch.device("cpu"), allow_tqdm=False)
-        predictor.initialize_from_trained_model_folder(model, None)
-        out.mkdir()
-        return lambda: predictor.predict_from_files_sequential(str(scans), str(out))
-
-    ours, theirs = folder / "ours", folder / "theirs"
-    times = in_turns(predicting(Predictor, ours), predicting(nnUNetPredictor, theirs), rounds=3)
-    size = "×".join(map(str, fine.grid.shape))
-    yield row(f"nnU-Net's prediction, {size}", times[0], "`nnUNetPredictor`", times[1])
-    command = sys.executable, "-m", "hpkern", "nnunet", "predict", model, scans
     place = Path(model).resolve()
     os.environ["nnUNet_results"] = str(place.parents[1])  # noqa: SIM112
     trainer, plans, configuration = place.name.split("__")
-    stock = "nnUNetv2_predict", "-d", place.parent.name, "-tr", trainer, "-p", plans
-    stock += "-c", configuration, "-f", 0, "-i", scans, "-o", theirs
-    times = in_turns(
-        process(*command, "--out", ours, "--overwrite"),
-        process(*stock, "-device", "cpu", "-npp", 0, "-nps", 0),  # its fastest for one scan
-        rounds=1,
-    )
-    yield row("the whole command", times[0], "`nnUNetv2_predict`", times[1])
+    ours = sys.executable, "-m", "hpkern", "nnunet", "predict", model, scans, "--overwrite"
+    stock = "nnUNetv2_predict", "-d", place.parent.name, "-tr", trainer, "-p", plans, "-f", 0
+    stock += "-c", configuration, "-i", scans, "-device", "cpu"
+    stock += "-npp", 0, "-nps", 0  # worker processes only compete for two cores
+
+    def timed(count):
+        for number in range(count):
+            write_volume(scans / f"{number}_0000.nii.gz", fine)
+        commands = process(*ours, "--out", folder / "ours"), process(*stock, "-o", folder / "stock")
+        return np.array(in_turns(*commands, rounds=1))
+
+    one, many = timed(1), timed(1 + FURTHER_SCANS)
+    further, size = (many - one) / FURTHER_SCANS, "×".join(map(str, fine.grid.shape))
+    yield row(f"`nnunet predict`, {size}, whole command", one[0], "`nnUNetv2_predict`", one[1])
+    yield row("each further scan", further[0], "`nnUNetv2_predict`", further[1])
 
 
 def main(run, scan, model, nnunet_scan):
@@ -136,7 +130,7 @@ def main(run, scan, model, nnunet_scan):
         folder = Path(name)
         rows = [*kernel_rows(), *segment_rows(run, scan, folder)]
         rows += nnunet_rows(model, nnunet_scan, folder)
-        share = agreement(folder / "ours/a.nii.gz", folder / "theirs/a.nii.gz")
+        share = agreement(folder / "ours/0.nii.gz", folder / "stock/0.nii.gz")
     assert share >= 0.999
     command = "python -m benchmarks.segment RUN SCAN NNUNET_MODEL NNUNET_SCAN"
     stored.store("segment", command, METHOD.format(agreement=share), rows)
