@@ -49,6 +49,7 @@ class Batch:
         results: Mapping[_Item, Sequence[Path]],
         inputs: Iterable[Path],
         others: Iterable[Path] = (),
+        shared: Iterable[Path] = (),
     ) -> tuple[list[_Item], "Outputs"]:
         """The items to work on now, and the guard of their results.
 
@@ -56,10 +57,12 @@ class Batch:
             results: The files that each item gets, for the items of all processes.
             inputs: The files that any process reads.
             others: Further files that this process may write.
+            shared: Files that all processes add to, and that another one may have begun.
         """
         from hpkern._files import Outputs, check_not_inputs
 
-        check_not_inputs([*itertools.chain(*results.values()), *(others := [*others])], inputs)
+        others = [*others]
+        check_not_inputs([*itertools.chain(*results.values()), *others, *shared], inputs)
         items = share = self.share(results)
         if self.processes > 1:
             place = f"{self.rank + 1}/{self.processes}"
@@ -71,7 +74,7 @@ class Batch:
         return items, Outputs(targets, overwrite=self.overwrite)
 
     def summary(self, path: Path) -> Path:
-        """Where this process writes a file about all its items, such as a table of scores.
+        """Where this process writes a file about all its items, such as a contact sheet.
 
         Each process has its own, and a resumed one keeps the earlier.
         """

@@ -11,8 +11,8 @@ import typer
 
 from hpkern._files import Outputs, check_suffix
 from hpkern.cli import batch
+from hpkern.cli.shared_table import SharedTable
 from hpkern.data.folders import first_few
-from hpkern.data.tables import write_csv
 from hpkern.data.volumes import Volume, label_ids_in, read_labels, write_volume
 from hpkern.data.volumes.case import Case, files_read_for
 from hpkern.data.volumes.formats import WRITTEN_SUFFIXES, result_suffix, stem_of, suffix_of
@@ -33,9 +33,10 @@ def segment_scans(
     targets = _targets(network, named, out, result_suffix, labels)
     is_scored = any(case.labels for case in targets)
     scores = out.with_name(f"{stem_of(out)}_scores.csv") if suffix_of(out) else out / "scores.csv"
-    scores = job.summary(scores)
     test_scores = network.run / "scores.csv"  # the run's own, should it be given as --out
     cases, outputs = _plan(job, targets, [*named, test_scores], [scores] if is_scored else [])
+    names = [stem_of(target) for target in targets.values()]
+    table = SharedTable(scores, _SCORE_COLUMNS, names, job) if is_scored else None
     # A resumed command scores the earlier label maps too, so that its table is whole.
     done = {case for case in job.share(targets) if case.labels} - set(cases)
     rows: list[tuple[str, str, float, float]] = []
@@ -62,8 +63,8 @@ def segment_scans(
     wanted = done.union(cases)
     cases = [case for case in targets if case in wanted]
     failures = _work_through(cases, segment)
-    if rows:
-        outputs.write(scores, lambda draft: write_csv(draft, _SCORE_COLUMNS, rows))
+    if table and rows:
+        table.add(rows)
         typer.echo(f"Wrote {typer.format_filename(scores)}, with each label's Dice and HD95.")
     if failures:
         raise ValueError(f"{failures} of {len(cases)} scans were skipped")
@@ -123,10 +124,10 @@ def _targets(
 
 
 def _plan(
-    job: batch.Batch, targets: dict[Case, Path], named: Sequence[Path], others: Sequence[Path] = ()
+    job: batch.Batch, targets: dict[Case, Path], named: Sequence[Path], shared: Sequence[Path] = ()
 ) -> tuple[list[Case], Outputs]:
     inputs = [*files_read_for(targets), *filter(Path.is_file, named)]
-    return job.plan({case: [target] for case, target in targets.items()}, inputs, others)
+    return job.plan({case: [target] for case, target in targets.items()}, inputs, shared=shared)
 
 
 def _work_through(cases: Sequence[Case], work: Callable[[Case], str]) -> int:

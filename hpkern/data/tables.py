@@ -103,6 +103,12 @@ def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]
         writer.writerows(map(_escape_formula, row) for row in itertools.chain([header], rows))
 
 
+def as_written(cell: object) -> object:
+    """What a reader finds in a cell of `write_csv`."""
+    text = _escape_formula(cell)
+    return text.encode(errors="backslashreplace").decode() if isinstance(text, str) else text
+
+
 def _escape_formula(cell: object) -> object:
     text = str(cell) if isinstance(cell, Path) else cell
     is_formula = isinstance(text, str) and text.lstrip().startswith(_FORMULA_STARTS)

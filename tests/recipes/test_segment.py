@@ -140,8 +140,17 @@ def test_a_folder_is_labelled_in_its_own_formats_and_scored(run, tmp_path):
     (tmp_path / "out/c.mhd").unlink()
     result = segment(run, *arguments, "--shard", "1/2", "--resume")
     assert "Kept" in result.stdout and (tmp_path / "out/c.mhd").exists()
-    shard = (tmp_path / "out/scores-1of2.csv").read_text().splitlines()
-    assert list(csv.DictReader(shard)) == [row for row in rows if row["case"] != "b"]
+    whole = (tmp_path / "out/scores.csv").read_text()
+    assert list(csv.DictReader(whole.splitlines())) == rows
+
+    shared = *arguments[:2], tmp_path / "shared", *arguments[3:]
+    for shard in "2/2", "1/2":
+        segment(run, *shared, "--shard", shard)
+    assert (tmp_path / "shared/scores.csv").read_text() == whole
+    (tmp_path / "shared/b.nrrd").unlink()
+    assert "scores.csv exists" in invoke("segment --shard 2/2", run, *shared).stderr
+    segment(run, *shared, "--shard", "2/2", "--overwrite")
+    assert (tmp_path / "shared/scores.csv").read_text() == whole
 
     (tmp_path / "scans/b_0001.nrrd").write_bytes(b"NRRD")
     result = invoke("segment --overwrite", run, *arguments)
