@@ -11,10 +11,12 @@ import contextlib
 import itertools
 import os
 import re
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, ClassVar, TypeVar
 
 import typer
 
@@ -32,13 +34,16 @@ _Item = TypeVar("_Item")
 class Batch:
     """A command's --shard, --resume and --overwrite.
 
-    The processes of a job never talk to one another. Each finds the same list of files, and takes
-    those at its own positions, whether or not the others are done.
+    Each process of a job finds the same list of files, and takes those at its own positions,
+    whether or not the others are done.
     """
+
+    launched: ClassVar["Batch | None"] = None  # This process's, if a launcher gave it its share.
 
     def __init__(self, shard: str | None, resume: bool, overwrite: bool) -> None:
         self.rank, self.processes = _launched_rank() if shard is None else _parse_shard(shard)
         self.resume, self.overwrite = resume, overwrite
+        Batch.launched = self if shard is None and self.processes > 1 else None
 
     def share(self, items: Iterable[_Item]) -> list[_Item]:
         """This process's items, done or not."""
@@ -84,6 +89,23 @@ class Batch:
             return path
         numbered = (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(2))
         return next(each for each in itertools.chain([path], numbered) if not each.exists())
+
+
+def finish_together(has_failed: bool) -> None:
+    """torchrun kills a job as soon as one process fails, so that one waits for the others."""
+    job = Batch.launched
+    if job is None or os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+        return
+    from torch import distributed
+
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT")
+    keys = [f"hpkern/{attempt}/finished/{rank}" for rank in range(job.processes)]
+    address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+    with contextlib.suppress(distributed.DistError):  # The store's machine may have left.
+        store = distributed.TCPStore(address, port, timeout=timedelta(seconds=10))
+        store.set(keys[job.rank], "")
+        while has_failed and not store.check(keys):
+            time.sleep(0.1)
 
 
 def _parse_shard(text: str) -> tuple[int, int]:

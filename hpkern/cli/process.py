@@ -7,6 +7,7 @@ import os
 import sys
 
 from hpkern.cli import app
+from hpkern.cli.batch import finish_together
 
 _SHORT_COMMANDS = ("apply", "explain", "nnunet", "register", "segment", "stain")
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # of <malloc.h>
@@ -21,7 +22,11 @@ def main() -> None:
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # PyTorch's switch for huge pages
     if sys.argv[1:3] == ["nnunet", "predict"]:
         _reuse_freed_memory()
-    app(prog_name="hpkern")
+    try:
+        app(prog_name="hpkern")
+    except SystemExit as ending:
+        finish_together(has_failed=ending.code == 1)
+        raise
 
 
 def _reuse_freed_memory() -> None:

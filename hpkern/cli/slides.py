@@ -1,5 +1,6 @@
 """What the commands that take whole slides share. Importing this needs the `slides` extra."""
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
@@ -8,6 +9,9 @@ from hpkern.cli import batch
 from hpkern.data.slides.slide import Slide
 
 _MAY_HAVE_SCENES = (".tif", ".tiff", ".btf", ".tf2", ".tf8")
+
+# It logs a damaged file's details, which would come before our own line with the file's name.
+logging.getLogger("tifffile").setLevel(logging.CRITICAL)
 
 
 def results_of(path: Path, stem: Path, endings: Sequence[str]) -> list[Path]:

@@ -1,6 +1,7 @@
 """`hpkern stain normalize` and `hpkern explain` on whole slides."""
 
 import csv
+import subprocess
 import sys
 from pathlib import Path
 
@@ -150,6 +151,16 @@ def test_a_mixed_folder_is_done_but_for_the_damaged_slide(folder):
     assert len(written()) == 6 and np.array_equal(tifffile.imread("out/tiled.ome.tiff"), h_dab)
     write(folder, "rgb-jpeg.svs")
     assert "Wrote 1 of 1 slides" in normalize("in --out out --resume").stdout
+
+
+@pytest.mark.slow
+def test_under_torchrun_a_damaged_slide_does_not_stop_the_other_process(folder):
+    (folder / "a.svs").touch()
+    write(folder, "tiled.tif", np.tile(picture(), (6, 6, 1)))
+    launch = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
+    command = f"{launch} -m hpkern stain normalize in --out out".split()
+    assert subprocess.run([sys.executable, *command], capture_output=True).returncode == 1
+    assert written() == ["tiled.before-after.png", "tiled.ome.tiff"]
 
 
 def test_a_tile_that_fails_while_writing_leaves_no_file(folder):

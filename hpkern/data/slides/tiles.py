@@ -11,10 +11,9 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from hpkern.data.slides.slide import Slide
-from hpkern.data.slides.tissue import tile_grid, tissue_shares
+from hpkern.data.slides.tissue import THUMBNAIL_SIDE, tile_grid, tissue_shares
 
 _MAX_SIZE, _MAX_TILES = 8192, 1 << 26
-_THUMBNAIL_SIDE = 600
 
 
 class SlideTiles(Dataset[Any]):
@@ -57,7 +56,7 @@ class SlideTiles(Dataset[Any]):
                 "choose larger tiles or pixels"
             )
         shares, self.thumbnail = tissue_shares(self.slide, self.extent)
-        self.thumbnail.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
+        self.thumbnail.thumbnail((THUMBNAIL_SIDE, THUMBNAIL_SIDE))
         self.cells = np.argwhere(shares >= min_tissue)
         self.positions = torch.from_numpy(self.cells[:, ::-1] * self.extent).round().long()
 

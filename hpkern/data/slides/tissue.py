@@ -16,6 +16,7 @@ from hpkern.stain.staining import ANY_TISSUE
 from hpkern.stain.tissue import GLASS_FILL, measuring_backend
 
 _POINTS_PER_TILE = 8  # Along a side, in the overview.
+THUMBNAIL_SIDE = 600  # The overview has at least this, for pictures.
 _MIN_GLASS_SHARE = 0.02
 
 _SEARCH_PIXELS, _MAX_SEARCHED_LEVEL = 1 << 21, 1 << 26  # Of a sample's overview, and of its level.
@@ -93,7 +94,7 @@ def _shuffled_tiles(slide: Slide) -> Iterator[np.ndarray]:
 def _overview_downsample(slide: Slide, side: float, max_pixels: int) -> float:
     """The overview may be up to twice as fine as is asked for."""
     least = 2 * math.sqrt(slide.width * slide.height / max_pixels)
-    return max(side / _POINTS_PER_TILE, least)
+    return max(min(side / _POINTS_PER_TILE, max(slide.width, slide.height) / THUMBNAIL_SIDE), least)
 
 
 def _glass(overview: np.ndarray) -> np.ndarray:
