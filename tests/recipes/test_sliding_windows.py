@@ -94,7 +94,7 @@ def test_many_classes_are_never_all_held(monkeypatch):
 
 
 @pytest.mark.slow
-def test_118_classes_of_a_whole_ct_fit_in_4_gib(much_memory):
+def test_118_classes_of_a_whole_ct_fit_in_3_gib(much_memory):
     program = """
 import resource, numpy, torch
 from hpkern.data.volumes import Volume
@@ -105,4 +105,4 @@ image = Volume(torch.rand(256, 256, 400), numpy.eye(4))
 segmenter.segment(unet(118, 16, "group", "bpca").eval(), image)
 print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20)
 """
-    assert float(python("-c", program).stdout) < 4
+    assert float(python("-c", program).stdout) < 3

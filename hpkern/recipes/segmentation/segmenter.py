@@ -123,10 +123,13 @@ class Segmenter:
                 yield from map(head, inside.split(slices_at_once, dim=2))
                 start += slab.shape[1]
 
-        pieces = resize_argmax_slabs(
-            scores(), unpadded[axis], [size[each] for each in order], torch.uint8
-        )
-        return torch.cat(list(pieces), 1)[0].movedim(0, axis)
+        # Pieces that were kept until the end would lie between the freed scores, and keep the C
+        # allocator from using those again: 2 GiB with 118 classes.
+        classes, done = torch.empty([size[each] for each in order], dtype=torch.uint8), 0
+        for (piece,) in resize_argmax_slabs(scores(), unpadded[axis], classes.shape, torch.uint8):
+            classes[done : done + len(piece)] = piece
+            done += len(piece)
+        return classes.movedim(0, axis)
 
     def _by_classes(self, network: UNet, prepared: Volume, grid: Grid) -> Tensor:
         """For format 1, whose working grid may reach past the image's: one class at a time."""
