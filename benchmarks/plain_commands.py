@@ -1,8 +1,6 @@
 """The shortest scripts that do each command's job with the usual libraries, to time as processes.
 
-    python benchmarks/plain_commands.py segment MODEL.pt IMAGE OUT.nii.gz
     python benchmarks/plain_commands.py register MODEL.pt MOVING FIXED LABELS OUT_FOLDER
-    python benchmarks/plain_commands.py explain MODEL.pt IMAGE OUT.png
     python benchmarks/plain_commands.py jitter IMAGE OUT.png
     python benchmarks/plain_commands.py normalize OUT_FOLDER IMAGE...
 
@@ -10,22 +8,6 @@ They check nothing, and know the networks' shapes. Each imports only what it use
 """
 
 import sys
-
-
-def segment(weights, image, out):
-    """For a hippocampus run with the default U-Net."""
-    import nibabel as nib
-    import torch
-    from monai.inferers import sliding_window_inference
-    from monai.networks.nets import BasicUNet
-
-    network = BasicUNet(3, 1, 3, (16, 16, 32, 64, 128, 16), norm=("group", {"num_groups": 4}))
-    network.load_state_dict(torch.load(weights), strict=False)  # max pooling stands in for BPCA
-    scan = nib.load(image)
-    x = torch.tensor(scan.get_fdata()).float()[None, None]
-    with torch.no_grad():
-        scores = sliding_window_inference(x / x.max(), (32, 48, 32), 4, network.eval())
-    nib.save(nib.Nifti1Image(scores[0].argmax(0).byte().numpy(), scan.affine), out)
 
 
 def register(weights, moving, fixed, labels, out):
@@ -98,25 +80,6 @@ def align(moving, fixed):
     search.SetShrinkFactorsPerLevel([2, 1])
     search.SetSmoothingSigmasPerLevel([1, 0])
     return search.Execute(*small)
-
-
-def explain(weights, image, out):
-    """For a ResNet-50 of a transfer run at 96 pixels."""
-    import numpy as np
-    import timm
-    import torch
-    from PIL import Image
-    from pytorch_grad_cam import GradCAM
-    from pytorch_grad_cam.utils.image import preprocess_image, show_cam_on_image
-
-    state = torch.load(weights)
-    state = {key.removeprefix("backbone.").replace("head.", "fc."): state[key] for key in state}
-    network = timm.create_model("resnet50", num_classes=len(state["fc.bias"]))
-    network.load_state_dict(state)
-    pixels = np.array(Image.open(image).convert("RGB").resize((96, 96)))
-    x = preprocess_image(pixels, (0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
-    (heat,) = GradCAM(network.eval(), [network.layer4])(x, None)
-    Image.fromarray(show_cam_on_image(pixels / 255, heat, use_rgb=True)).save(out)
 
 
 def jitter(image, out):
