@@ -1,6 +1,7 @@
 """NIfTI, and the other formats that nibabel reads: FreeSurfer's MGH and SPM's Analyze."""
 
 import gzip
+import math
 from pathlib import Path
 from typing import Any
 
@@ -101,7 +102,13 @@ def millimetres_in(header: nib.Nifti1Header) -> float:
 
 def _read_voxels(proxy: Any) -> np.ndarray:
     """As nibabel reads them, but on to the end of the file, where gzip tests its checksum."""
-    opener: Any = gzip_ng.open if _is_gzipped(Path(proxy.file_like)) else ImageOpener
+    path = Path(proxy.file_like)
+    # nibabel would first allocate all that a damaged header claims.
+    wanted = math.prod(map(int, proxy.shape)) * proxy.dtype.itemsize
+    is_packed = _is_gzipped(path) or path.suffix.lower() == ".bz2"
+    if not is_packed and (size := max(0, path.stat().st_size - proxy.offset)) < wanted:
+        raise EOFError(f"Expected {wanted} bytes, got {size} bytes")
+    opener: Any = gzip_ng.open if _is_gzipped(path) else ImageOpener
     layout = (proxy.shape, proxy.dtype, proxy.offset, proxy.slope, proxy.inter)
     with opener(proxy.file_like) as file:
         try:
