@@ -32,9 +32,11 @@ test-full: install
 
 test-oldest:
 	$(PYTHON) -m venv build/oldest
-	HPKERN_PORTABLE=OFF build/oldest/bin/pip install . "torch==2.11.*" pytest hypothesis pybind11
+	HPKERN_PORTABLE=OFF build/oldest/bin/pip install . "torch==2.11.*" \
+		hypothesis monai onnxruntime onnxscript pybind11 pytest
 	build/oldest/bin/hpkern check --backend cpu
-	build/oldest/bin/python -m pytest -m "not slow and not native" tests/runtime tests/ops/bpca $(ARGS)
+	build/oldest/bin/python -m pytest -m "not slow and not native" $(ARGS) \
+		tests/runtime tests/contract tests/ops/bpca tests/nn/test_pooling.py
 
 lint: install
 	$(IN_VENV) ruff format --check .

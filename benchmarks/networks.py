@@ -48,7 +48,8 @@ def training():
     jobs = [(name, "float32") for name in test_unet.NAMES]
     for name, dtype in [*jobs, ("PlainConvUNet", "bfloat16"), ("BasicUNet-16", "bfloat16")]:
         network = networks.find(name, None)
-        ours, peer = best_of_each_side(next(unet.comparisons(network, "cpu", dtype)))
+        comparison, _ = unet.comparisons(network, "cpu", dtype, compiled=dtype == "float32")
+        ours, peer = best_of_each_side(comparison)
         memory = {
             "Saved": ours.saved_bytes / peer.saved_bytes,
             "Peak": ours.peak_bytes / peer.peak_bytes,
@@ -57,20 +58,23 @@ def training():
         rows.append(job | times(ours, peer) | memory)
     method = (
         "Forward, backward and an SGD update after `accelerate`, beside the stock network in eager "
-        "mode, channels-last and compiled; bfloat16 is autocast. Saved (for the backward pass) and "
-        "Peak are memory, as a share of that peer's. Medians of turns."
+        "mode, channels-last and, in float32, compiled; bfloat16 is autocast. Saved (for the "
+        "backward pass) and Peak are memory, as a share of that peer's."
     )
     store("training", f"{COMMAND} training", method, rows)
 
 
 def inference():
     rows = []
-    for name, comparison in zip(
-        test_unet.NAMES, [*test_unet.comparisons("cpu")][1::2], strict=True
-    ):
-        job = {"Network": name, "Input": size((1, *networks.find(name, None).shape[1:]))}
-        rows.append(job | times(*best_of_each_side(comparison)))
-    method = "One patch in float32, beside the same three forms, OpenVINO and ONNX Runtime."
+    for name in test_unet.NAMES:
+        network = networks.find(name, None)
+        _, comparison = unet.comparisons(network, "cpu", compiled=False)
+        job = {"Network": name, "Input": size((1, *network.shape[1:]))}
+        rows.append(job | times(*best_of_each_side(test_unet.with_runtimes(comparison))))
+    method = (
+        "One patch in float32, beside eager PyTorch, OpenVINO and ONNX Runtime. Norms and fresh "
+        "memory take about a third of hpkern's time, and in 2D Winograd saves less."
+    )
     store("inference", f"{COMMAND} inference", method, rows)
 
 

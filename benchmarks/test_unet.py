@@ -44,13 +44,17 @@ RUNTIMES = [
 ]
 
 
+def with_runtimes(inference):
+    """PyTorch's profiler cannot see their memory."""
+    contenders = [*inference.contenders, *RUNTIMES]
+    return dataclasses.replace(inference, contenders=contenders, is_about_memory=False)
+
+
 def comparisons(device):
     for name in NAMES:
         training, inference = unet.comparisons(networks.find(name, None), device)
         yield training
-        contenders = [*inference.contenders, *(RUNTIMES if device == "cpu" else ())]
-        # PyTorch's profiler cannot see those runtimes' memory.
-        yield dataclasses.replace(inference, contenders=contenders, is_about_memory=False)
+        yield with_runtimes(inference) if device == "cpu" else inference
 
 
 def test_unet(time_contender, comparison, contender):

@@ -177,7 +177,8 @@ def test_the_environment_picks_the_instruction_set(name, monkeypatch):
 
 def test_an_unknown_instruction_set(monkeypatch):
     monkeypatch.setenv("HPKERN_CPU_ISA", "mmx")
-    with pytest.raises(RuntimeError, match=r"HPKERN_CPU_ISA.*'baseline'.*got 'mmx'"):
+    widest = native.instruction_sets()[-1]
+    with pytest.raises(RuntimeError, match=rf"HPKERN_CPU_ISA.*'{widest}'.*got 'mmx'"):
         pool()
 
 
