@@ -4,6 +4,7 @@ Every class occurs in every training part. So a class that has only one group pi
 whatever else it holds, to training. For an image-level split, give each image a group of its own.
 """
 
+import warnings
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
@@ -27,16 +28,27 @@ class Split(NamedTuple):
 
 
 def folds(
-    labels: Sequence[str], groups: Sequence[str], count: int, seed: int, validation: bool = True
+    labels: Sequence[str],
+    groups: Sequence[str],
+    count: int,
+    seed: int,
+    validation: bool = True,
+    best_deal: bool = False,
 ) -> list[Split]:
-    """Cross-validation: each item is tested once, unless its group is pinned to training."""
+    """Cross-validation: each item is tested once, unless its group is pinned to training.
+
+    The folds are scikit-learn's, unless those are unusable. `best_deal` takes the most even of many
+    random deals, as run folders of format 1 did, which flatters a classifier slightly.
+    """
     if count < 2:
         raise ValueError(f"expected 2 folds or more, got {count}")
     table = _GroupCounts(labels, groups)
     table.require(count, f"{count} folds")
     random = np.random.default_rng(seed)
     # Part 0 is for pinned groups alone.
-    parts = _best_assignment(table.counts, table.pinned, [0, *[1 / count] * count], random)
+    parts = None if best_deal else _stratified_folds(table, count, random)
+    if parts is None:
+        parts = _best_assignment(table.counts, table.pinned, [0, *[1 / count] * count], random)
     return [table.split(parts == fold + 1, validation, random) for fold in range(count)]
 
 
@@ -133,10 +145,10 @@ class _GroupCounts:
             raise ValueError(
                 f"expected a group for each of {len(labels)} labels, got {len(groups)}"
             )
-        self.classes, class_of = np.unique(labels, return_inverse=True)
+        self.classes, self.class_of = np.unique(labels, return_inverse=True)
         self.groups, self.group_of = np.unique(groups, return_inverse=True)
         self.counts = np.zeros((len(self.groups), len(self.classes)), dtype=np.int64)
-        np.add.at(self.counts, (self.group_of, class_of), 1)
+        np.add.at(self.counts, (self.group_of, self.class_of), 1)
         self.pinned = _holding_rare_classes(self.counts, fewer_groups_than=2)
         self.untested: list[str] = self.classes[~self.counts[~self.pinned].any(0)].tolist()
 
@@ -161,6 +173,29 @@ class _GroupCounts:
             validated[~tested] = _validation_groups(self.counts[~tested], random)
         parts = (~tested & ~validated, validated, tested)
         return Split(*(np.flatnonzero(part[self.group_of]).tolist() for part in parts))
+
+
+def _stratified_folds(
+    table: _GroupCounts, count: int, random: np.random.Generator
+) -> np.ndarray | None:
+    """Each group's fold, from 1. None if a fold would be empty, or hold all of a class."""
+    from sklearn.model_selection import StratifiedGroupKFold  # too slow to import for `explain`
+
+    if table.counts[~table.pinned].sum(0).max() < count:  # scikit-learn refuses so few items
+        return None
+    free = ~table.pinned[table.group_of]
+    labels, groups = table.class_of[free], table.group_of[free]
+    # Renaming the groups shuffles them alike in every version of scikit-learn.
+    shuffled = random.permutation(len(table.groups))[groups]
+    parts = np.zeros(len(table.groups), dtype=np.int64)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The least populated class")
+        tests = [test for _, test in StratifiedGroupKFold(count).split(labels, labels, shuffled)]
+    for fold, test in enumerate(tests, start=1):
+        parts[groups[test]] = fold
+        if not len(test) or not table.counts[parts != fold].any(0).all():
+            return None
+    return parts
 
 
 def _holding_rare_classes(counts: np.ndarray, fewer_groups_than: int) -> np.ndarray:

@@ -3,6 +3,7 @@ from collections import Counter
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from sklearn.model_selection import StratifiedGroupKFold
 
 from hpkern.data.splits import folds, hold_outs, untested_classes
 
@@ -67,6 +68,15 @@ def test_image_level_folds_are_stratified_to_one_image(first, second, seed):
     for counted in ("a", "b", "ab"):
         counts = [sum(labels[index] in counted for index in split.test) for split in splits]
         assert max(counts) - min(counts) <= 1
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_folds_are_scikit_learns(seed):
+    # Every patient has another number of images, so no tie is left to the seed.
+    items = [("ab"[size % 2], f"patient{size}") for size in range(1, 13) for _ in range(size)]
+    labels, groups = zip(*items, strict=True)
+    expected = [test.tolist() for _, test in StratifiedGroupKFold(4).split(labels, labels, groups)]
+    assert [split.test for split in folds(labels, groups, 4, seed)] == expected
 
 
 def test_an_image_level_hold_out_has_the_shares_asked_for():

@@ -121,11 +121,13 @@ class ImageSet:
     def dataset(self, indices: Sequence[int]) -> "LabelledImages":
         return LabelledImages(self, indices)
 
-    def folds(self, count: int, seed: int, validation: bool = True) -> list[Split]:
+    def folds(
+        self, count: int, seed: int, validation: bool = True, best_deal: bool = False
+    ) -> list[Split]:
         """A set that holds out a part itself gives just that one split."""
         if self.holds_out:
             return self.hold_outs(1 / count, 1, seed, validation)
-        return splits.folds(self._class_names, self.groups, count, seed, validation)
+        return splits.folds(self._class_names, self.groups, count, seed, validation, best_deal)
 
     def hold_outs(
         self, test_share: float, repeats: int, seed: int, validation: bool = True

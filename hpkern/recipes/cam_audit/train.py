@@ -20,7 +20,7 @@ from hpkern.recipes.cam_audit.probes import Trunk
 from hpkern.recipes.cam_audit.settings import Settings
 from hpkern.recipes.cam_audit.task import FoldsTask
 from hpkern.recipes.classification import data, outputs
-from hpkern.recipes.runner import Run, open_run, seeded
+from hpkern.recipes.runner import Run, first_format, open_run, seeded
 from hpkern.recipes.runner.folder import MODEL
 
 _PAPERS_FLAW = "The maps come from the epoch of the best test accuracy."
@@ -30,7 +30,8 @@ _POOLED_BATCH_SIZE = 1024
 def train(settings: Settings, out: Path) -> dict[str, Any]:
     normalize = Normalize.of(settings.backbone)
     images = data.load(settings)
-    splits = images.folds(settings.folds, settings.seed, validation=settings.protocol == "honest")
+    honest = settings.protocol == "honest"
+    splits = images.folds(settings.folds, settings.seed, honest, best_deal=first_format(out) == 1)
     with seeded(settings.seed):
         classifier = Classifier(settings.backbone, len(images.classes), settings.pretrained)
     if classifier.map_size(settings.size) < 2:

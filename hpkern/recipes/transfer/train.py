@@ -10,7 +10,7 @@ from hpkern.data.splits import Split
 from hpkern.metrics.intervals import holm, paired_test, t_interval
 from hpkern.models.backbones import Classifier
 from hpkern.recipes.classification import data, outputs
-from hpkern.recipes.runner import Run, open_run
+from hpkern.recipes.runner import Run, first_format, open_run
 from hpkern.recipes.transfer.report import sections
 from hpkern.recipes.transfer.settings import Arm, Settings
 from hpkern.recipes.transfer.trial import Trial, most_confident
@@ -23,7 +23,7 @@ _TESTED_METRICS = ("accuracy", "auc")
 
 def train(settings: Settings, out: Path) -> dict[str, Any]:
     images = data.load(settings)
-    splits = _splits(settings, images)
+    splits = _splits(settings, images, first_format(out))
     pretrained = "pretrained" in settings.starts
     templates = {
         name: Classifier(name, len(images.classes), pretrained) for name in settings.backbones
@@ -68,10 +68,10 @@ def train(settings: Settings, out: Path) -> dict[str, Any]:
         return run.finish(results, sections)
 
 
-def _splits(settings: Settings, images: ImageSet) -> list[Split]:
+def _splits(settings: Settings, images: ImageSet, run_format: int) -> list[Split]:
     validation = settings.protocol == "honest"
     if settings.cross_validate:
-        return images.folds(settings.splits, settings.seed, validation)
+        return images.folds(settings.splits, settings.seed, validation, best_deal=run_format == 1)
     return images.hold_outs(settings.test_share, settings.splits, settings.seed, validation)
 
 
