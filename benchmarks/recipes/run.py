@@ -38,10 +38,10 @@ HIPPOCAMPUS = "--data data/msd_hippocampus --repeats 5 --validations 4"
 STAIN = "stain-study --data data/monuseg --patch-size 32 --width 8 --batch-size 32 --repeats 1"
 # The stronger the jitter, the longer the training loss takes to level off.
 STAIN_PAIRS = {
-    "basic": "--steps 1000 --augmentations basic "
+    "basic": "--steps 800 --augmentations basic "
     "--normalizers identity,grayscale,macenko,reinhard,lut,network",
-    "light": "--steps 2500 --augmentations bc,hsv-light,hed-light --normalizers identity",
-    "strong": "--steps 6000 --augmentations hsv-strong,hed-strong --normalizers identity",
+    "light": "--steps 2000 --augmentations bc,hsv-light,hed-light --normalizers identity",
+    "strong": "--steps 5000 --augmentations hsv-strong,hed-strong --normalizers identity",
 }
 
 
@@ -80,7 +80,7 @@ EXPERIMENTS = {
         f"{backbone}/{start}/fold{fold}": transfer(
             f"fold{fold}", backbone, start, RATES.get((backbone, start), "1e-3")
         )
-        + f" --patience 6 --seed {fold}"
+        + f" --patience 5 --seed {fold}"
         for fold in SEEDS
         for backbone, start in ARMS
     },
@@ -95,8 +95,7 @@ EXPERIMENTS = {
             ("resnet18.a1_in1k", ("1e-3", "3e-3")),
         ]
         for rate in rates
-    }
-    | {f"branches/{rate}": mvt_ofml("tuning", "A,B", rate, 160) for rate in ("3e-4", "1e-3")},
+    },
     "mvt-ofml": {
         f"{model}/fold{fold}": f"{mvt_ofml(f'fold{fold}', model, rate, steps)} --seed {fold}"
         for fold in SEEDS
@@ -135,7 +134,10 @@ def store(experiment, name, figures):
     """One line for each run, beside those that are stored already."""
     path = RESULTS / f"{experiment}.json"
     runs = (json.loads(path.read_text()) if path.exists() else {}) | {name: figures}
-    lines = (f"{json.dumps(key)}: {json.dumps(each)}" for key, each in runs.items())
+    lines = (
+        f"{json.dumps(key)}: {json.dumps(each)}".replace("NaN", "null")
+        for key, each in runs.items()
+    )
     RESULTS.mkdir(parents=True, exist_ok=True)
     path.write_text("{\n" + ",\n".join(lines) + "\n}\n")
 

@@ -1,10 +1,11 @@
-"""Whether hpkern's folds flatter a classifier, beside scikit-learn's.
+"""Whether the most even of 64 deals flatters a classifier, beside scikit-learn's folds.
 
 Twelve real patients cannot tell, since the true accuracy is unknown. So the splitters also meet
 simulated cohorts, whose models are then scored on as many new patients as it takes.
 """
 
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
@@ -23,9 +24,12 @@ FEATURES, SEPARATION = 32, 5  # which give about GlaS's accuracy
 
 def test_sets(labels, groups, seed):
     stratified = StratifiedGroupKFold(FOLDS, shuffle=True, random_state=seed)
-    ours = folds(labels.astype(str), groups.astype(str), FOLDS, seed, validation=False)
+    arguments = labels.astype(str), groups.astype(str), FOLDS, seed, False
+    with mock.patch("hpkern.data.splits._MAX_TRIES", 1):
+        first = folds(*arguments, best_deal=True)
     return {
-        "hpkern": [split.test for split in ours],
+        "best of 64 deals": [split.test for split in folds(*arguments, best_deal=True)],
+        "first deal": [split.test for split in first],
         "StratifiedGroupKFold": [test for _, test in stratified.split(labels, labels, groups)],
         "LeaveOneGroupOut": [test for _, test in LeaveOneGroupOut().split(labels, labels, groups)],
     }
@@ -90,8 +94,9 @@ def compare(glas):
             "different_deals": len({frozenset(map(tuple, each[name])) for each in deals}),
             "cohorts": len(error),
             "bias": t_interval(error),
+            "bias_beyond_best": t_interval(error - errors["best of 64 deals"]),
             "absolute_error": np.abs(error).mean(),
-            "beyond_hpkern": t_interval(np.abs(error) - np.abs(errors["hpkern"])),
+            "error_beyond_best": t_interval(np.abs(error) - np.abs(errors["best of 64 deals"])),
         }
         for name, error in errors.items()
     }
