@@ -1,12 +1,14 @@
 """Normalising a whole slide, beside decoding and encoding it alone and a loop over torchstain.
 
-    python -m benchmarks.slides make SMALL.svs LARGE.svs SIDE    tile a real slide into a large one
-    python -m benchmarks.slides time LARGE.svs [CONTENDER ...]   each contender in its own process
+    python -m benchmarks.slides time SMALL.svs
+    python -m benchmarks.slides memory SMALL.svs
 
-Times are those of whole processes, with their imports and the fit.
+Each stores its own rows of the table. SMALL.svs is OpenSlide's CMU-1-Small-Region.svs, from which
+the large slides are made in the temporary folder. That needs 2 GB.
 """
 
 import itertools
+import json
 import math
 import os
 import subprocess
@@ -121,56 +123,67 @@ def by_torchstain(path, out):
             tile = pixels[y : y + BLOCK // 2, x : x + BLOCK // 2]
             green = tile[::8, ::8, 1]
             if ((green > 0) & (green < 200)).mean() > 0.05:
-                tile[:] = normalizer.normalize(torch.from_numpy(tile).movedim(-1, 0), stains=False)[
-                    0
-                ]
+                image = torch.from_numpy(tile).movedim(-1, 0)
+                tile[:] = normalizer.normalize(image, stains=False)[0]
         return pixels
 
     by_openslide(path, out, normalize)
 
 
 PEERS = {"tifffile": by_tifffile, "openslide": by_openslide, "torchstain": by_torchstain}
-METHODS = ("macenko", "vahadane", "reinhard", "lut")
+TIMED = {
+    "tifffile": "decoding and encoding only, tifffile",
+    "macenko": "`stain normalize`, Macenko",
+    "vahadane": "`stain normalize`, Vahadane",
+    "openslide": "decoding and encoding only, OpenSlide",
+    "torchstain": "the same with torchstain's Macenko on each tissue tile",
+}
+TIMED_SIDE, MEMORY_SIDES = 40_000, (15_811, 50_000)
+METHOD = """\
+A real Aperio slide's JPEG tiles, repeated. Every contender uses all cores and writes JPEG at the \
+same quality with the same levels. Each ran once, as a whole process with its imports and its fit. \
+The last two rows measure only peak resident memory, on slides whose areas differ tenfold."""
 
 
-def time_contenders(path, names):
-    """`tifffile` and `openslide` only decode and encode."""
-    for name in names or [*PEERS, *METHODS]:
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            command = ["benchmarks.slides", name, path, Path(folder, "out")]
-            if name in METHODS:
-                template = [] if name in METHODS[:2] else ["--template", path]
-                command = [
-                    "hpkern",
-                    "stain",
-                    "normalize",
-                    path,
-                    "--out",
-                    folder,
-                    "--method",
-                    name,
-                    *template,
-                ]
-            begin = time.perf_counter()
-            process = subprocess.Popen(
-                [sys.executable, "-m", *command],
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-            )
-            _, status, usage = os.wait4(process.pid, 0)
-            assert status == 0, f"{name} failed"
-            seconds, cpu = time.perf_counter() - begin, usage.ru_utime + usage.ru_stime
-            print(
-                f"{name:12}{seconds:7.1f} s{cpu:7.1f} CPU s{usage.ru_maxrss / 1024:7.0f} MiB",
-                flush=True,
-            )
+def run(name, slide):
+    """The seconds and the peak MiB of a process."""
+    with tempfile.TemporaryDirectory() as folder:
+        command = ["hpkern", "stain", "normalize", slide, "--out", folder, "--method", name]
+        if name in PEERS:
+            command = ["benchmarks.slides", name, slide, Path(folder, "out")]
+        begin = time.perf_counter()
+        process = subprocess.Popen([sys.executable, "-m", *command], stdout=subprocess.DEVNULL)
+        _, status, usage = os.wait4(process.pid, 0)
+        assert status == 0, f"{name} failed"
+        return time.perf_counter() - begin, usage.ru_maxrss // 1024
+
+
+def rows_for(small, side, names):
+    with tempfile.TemporaryDirectory() as folder:
+        make(small, slide := Path(folder, "slide.svs"), side)
+        results = {name: run(name, slide) for name in names}
+    for name, (seconds, memory) in results.items():
+        row = {"job": TIMED[name], "side in pixels": f"{side:,}", "MiB": memory}
+        if len(results) > 1:
+            row |= {"seconds": seconds, "÷ first row": seconds / results["tifffile"][0]}
+        yield row
+
+
+def store(rows):
+    from benchmarks import stored  # It imports PyTorch, which a peer must not pay for.
+
+    path, sides = stored.RESULTS / "slides.json", {row["side in pixels"] for row in rows}
+    earlier = json.loads(path.read_text())["rows"] if path.exists() else []
+    rows = [*(row for row in earlier if row["side in pixels"] not in sides), *rows]
+    rows.sort(key=lambda row: "seconds" not in row)
+    stored.store("slides", "python -m benchmarks.slides time|memory SMALL.svs", METHOD, rows)
 
 
 if __name__ == "__main__":
     action, path, *others = sys.argv[1:]
-    if action == "make":
-        make(path, others[0], int(others[1]))
-    elif action == "time":
-        time_contenders(Path(path), others)
+    if action == "time":
+        store([*rows_for(path, TIMED_SIDE, TIMED)])
+    elif action == "memory":
+        store([row for side in MEMORY_SIDES for row in rows_for(path, side, ["macenko"])])
     else:
         PEERS[action](path, Path(others[0]))

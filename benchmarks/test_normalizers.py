@@ -1,7 +1,6 @@
 """The stain normalisers beside their peers, and the network beside a plain U-Net.
 
-`python -m benchmarks.test_normalizers [THREADS [PART OF A NAME]]` prints the tables of
-docs/benchmarks.md.
+`python -m benchmarks.test_normalizers [THREADS [PART OF A NAME]]` prints a table for each shape.
 """
 
 import functools

@@ -1,6 +1,6 @@
 """Stain jitter and the augmentation groups beside OpenCV, scikit-image and albumentations.
 
-`python -m benchmarks.test_stain [THREADS]` prints the tables of docs/benchmarks.md.
+`python -m benchmarks.test_stain [THREADS]` prints a table for each job and shape.
 """
 
 import functools

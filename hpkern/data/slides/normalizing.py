@@ -16,6 +16,7 @@ from hpkern.data.slides.threads import in_threads
 from hpkern.stain import table
 from hpkern.stain.matching import MatchingNormalizer
 from hpkern.stain.normalizer import Normalizer
+from hpkern.stain.separation import SeparatingNormalizer
 
 _PREVIEW_SIDE = 1024
 _MIN_PIXELS_FOR_TABLE = 2 * table.COLOURS  # Filling it costs as much as mapping each colour once.
@@ -107,6 +108,9 @@ def _recolouring(
     def compute(stored: np.ndarray) -> np.ndarray:
         return _as_array(normalizer.normalize_part(_as_batch(slide.to_srgb(stored)).to(device)))
 
+    is_one_pass = isinstance(normalizer, SeparatingNormalizer) and normalizer.source_glass is None
+    if is_one_pass and not slide.reader.profile:  # Its kernel is quicker than a look-up.
+        return compute
     if normalizer.reach or slide.width * slide.height < _MIN_PIXELS_FOR_TABLE:
         return compute
     # One look-up then does the work of the ICC profile and of the normaliser.
