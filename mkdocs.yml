@@ -31,6 +31,7 @@ nav:
       - bpca.md
       - stain.md
       - normalisers.md
+      - slides.md
       - cam.md
       - register.md
       - spatial.md

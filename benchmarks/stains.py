@@ -21,7 +21,7 @@ METHOD = """\
 32 tiles of 224×224 uint8: random pixels for jitter, and synthetic tissue for the normalisers. \
 Medians, with the contenders taking turns. "Per slide" includes `fit_source` on all 32 tiles, and \
 its peer still measures each one. Also tried: albumentations' `HEStain` for jitter, and torchstain \
-and stainx for Macenko and Reinhard. torch-staintools' solver is compiled beforehand."""
+and stainx for Macenko and Reinhard. torch-staintools' solver is not compiled."""
 
 
 def by_stainx(kind):

@@ -34,13 +34,15 @@ def torchstain(kind, **options):
 
 
 def torch_staintools():
-    """Its Vahadane, with its defaults. Those compile the solver, which the warm-up pays for."""
+    """Its Vahadane, with its defaults but uncompiled: compiling its solver takes minutes."""
 
     @functools.cache
     def fitted():
+        from torch_staintools.constants import CONFIG
         from torch_staintools.normalizer import NormalizerBuilder
 
-        normalizer = NormalizerBuilder.build("vahadane", rng=0)
+        CONFIG.ENABLE_COMPILE = False
+        normalizer = NormalizerBuilder.build("vahadane")
         normalizer.fit(normalizers.template()[None] / 255)
         return normalizer
 

@@ -4,6 +4,7 @@ import pytest
 import timm
 
 import hpkern
+from hpkern.data import slides
 from tests.native_build import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -31,5 +32,5 @@ def test_a_pages_examples_run_in_order(page, tmp_path, monkeypatch):
 def test_the_reference_lists_every_public_name():
     listed = re.findall(r"^::: \S+\.(\w+)$", (ROOT / "docs/api.md").read_text(), re.MULTILINE)
     public = {*hpkern.__all__, *hpkern.functional.__all__, *hpkern.stain.__all__}
-    public |= {*hpkern.registration.__all__}
+    public |= {*hpkern.registration.__all__, *slides.__all__}
     assert set(listed) == public - {"functional", "reference", "registration", "stain"}
