@@ -18,10 +18,11 @@ from hpkern.stain import Macenko, Reinhard, Vahadane
 
 SHAPE = (32, 224, 224)
 METHOD = """\
-32 tiles of 224×224 uint8: random pixels for jitter, and synthetic tissue for the normalisers. \
-Medians, with the contenders taking turns. "Per slide" includes `fit_source` on all 32 tiles, and \
-its peer still measures each one. Also tried: albumentations' `HEStain` for jitter, and torchstain \
-and stainx for Macenko and Reinhard. torch-staintools' solver is not compiled."""
+32 tiles (Vahadane: 2) of 224×224 uint8: random pixels for jitter, synthetic tissue for the \
+normalisers. Medians, with the contenders taking turns. "Per slide" includes `fit_source` on all \
+the tiles; its peer measures each one. Also tried: albumentations for jitter, and both torchstain \
+and stainx for Macenko and Reinhard. torch-staintools runs uncompiled, because compiling had not \
+ended after 80 CPU seconds."""
 
 
 def by_stainx(kind):
@@ -43,13 +44,13 @@ def group():
     return {"the group `hed-light`": "hpkern"}, comparison
 
 
-def normalizer(kind, *peers):
+def normalizer(kind, *peers, shape=SHAPE):
     by_image, by_slide = (kind().fit(normalizers.template()) for _ in range(2))
     ours = [
         Contender("hpkern, image", by_image),
         Contender("hpkern, slide", lambda images: by_slide.fit_source(images)(images)),
     ]
-    comparison = normalizers.comparison(kind, SHAPE, "planar", "cpu")
+    comparison = normalizers.comparison(kind, shape, "planar", "cpu")
     jobs = {f"{kind.__name__}, per {each}": f"hpkern, {each}" for each in ("image", "slide")}
     return jobs, dataclasses.replace(comparison, contenders=[*ours, *peers])
 
@@ -69,7 +70,7 @@ if __name__ == "__main__":
         group(),
         normalizer(Macenko, torchstain(MacenkoNormalizer, stains=False), by_stainx(stainx.Macenko)),
         normalizer(Reinhard, torchstain(ReinhardNormalizer), by_stainx(stainx.Reinhard)),
-        normalizer(Vahadane, torch_staintools()),
+        normalizer(Vahadane, torch_staintools(), shape=(2, *SHAPE[1:])),  # The peer takes seconds.
     ]
     measured = [row for each in tables for row in rows(*each)]
     stored.store("stain", "python -m benchmarks.stains", METHOD, measured)
