@@ -6,6 +6,7 @@ from torch import Tensor
 LOWEST_HOUNSFIELD = -1024
 """The bottom of CT's scale. Scanners pad what they did not reconstruct with anything below it."""
 
+_LIGHTEST_FLESH = 20
 _SAMPLED_VOXELS = 2**17
 
 
@@ -23,4 +24,6 @@ def is_hounsfield(sample: np.ndarray) -> bool:
         sample, [-np.inf, -750, -550, -350, -150, 150, np.inf]
     )[0]
     has_air = air > max(between, 0.005 * len(sample))
-    return bool(has_air and tissue > 0.25 * (denser + tissue + densest))
+    # An MRI with its sign changed also lies between -1000 and 0, but has nothing above water.
+    has_flesh = sample.max(initial=0) > _LIGHTEST_FLESH
+    return bool(has_air and has_flesh and tissue > 0.25 * (denser + tissue + densest))

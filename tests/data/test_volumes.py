@@ -130,6 +130,7 @@ def test_only_ct_is_taken_for_hounsfield_units():
     values, gauss = ct_phantom()[0].values, torch.randn(20, 20, 20)
     assert is_hounsfield(sample_of(values))
     others = [values + 1024, values / 1000, 500 * gauss, 4096 * gauss.erf(), 100 * gauss.abs()]
+    others.append(-1e5 * gauss.abs() * (gauss > -2))
     assert not any(is_hounsfield(sample_of(each)) for each in others)
 
 
