@@ -1,6 +1,5 @@
 """`hpkern apply`."""
 
-import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -21,8 +20,12 @@ def apply(
     ],
     out: Annotated[Path, typer.Option(help="The file to write, such as a .nii.gz.")],
     labels: Annotated[
-        bool, typer.Option("--labels", help="It is a label map: take the nearest voxel.")
-    ] = False,
+        bool | None,
+        typer.Option(
+            help="Whether it is a label map, which takes the nearest voxel.",
+            show_default="if it holds whole numbers in patches",
+        ),
+    ] = None,
     inverse: Annotated[
         bool,
         typer.Option("--inverse", help="It lies as the fixed image does: move it the other way."),
@@ -41,13 +44,20 @@ def apply(
     check_suffix(out, WRITTEN_SUFFIXES)
     outputs = Outputs([out], inputs=[image, used, other], overwrite=overwrite)
     volume = read_labels(image) if labels else read_volume(image)
-    if not labels and _looks_like_labels(volume.values):
-        warnings.warn(f"{image} looks like a label map, which needs --labels", stacklevel=1)
+    if labels is None and _looks_like_labels(volume.values):
+        typer.echo(f"{image} is taken for a label map. If it is none, pass --no-labels.")
+        volume = read_labels(image)
     # The other field lies on the grid that this one leads to. Version 0.3.0 wrote no inverse.
     source = itk_fields.read_field_grid(other) if other.is_file() else None
-    warped = itk_fields.apply_field(itk_fields.read_field(used), volume, source)
+    field = itk_fields.read_field(used)
+    side, remedy = ("fixed", "leave out") if inverse else ("moving", "pass")
+    if source and volume.grid.matches(field.grid) and not volume.grid.matches(source):
+        raise ValueError(
+            f"{image} is not on the {side} image's grid, but on the other one's already. To move "
+            f"it from there, {remedy} --inverse"
+        )
+    warped = itk_fields.apply_field(field, volume, source)
     if _is_blank(warped.values) and not _is_blank(volume.values):
-        side, remedy = ("fixed", "leave out") if inverse else ("moving", "pass")
         raise ValueError(
             f"nothing of {image} lies where the {side} image did. If it lies as the other one did, "
             f"{remedy} --inverse"
@@ -62,8 +72,10 @@ def _is_blank(values: "Tensor") -> bool:
 
 
 def _looks_like_labels(values: "Tensor") -> bool:
-    """Whether it holds whole numbers, in patches of one value."""
+    """Whether it holds whole numbers, in patches of one value. A CT's air is negative."""
     flat = values.flatten()
+    if flat.min() < 0:
+        return False
     marked = flat[1:] != flat.min()
     repeated = (marked & (flat[1:] == flat[:-1])).count_nonzero()
     return bool(repeated > marked.count_nonzero() / 2 and flat.frac().count_nonzero() == 0)

@@ -140,8 +140,25 @@ def test_apply_names_what_was_probably_meant(registered, tmp_path):
         in invoke("apply --labels", out, registered / "moving.nii.gz", *target).stderr
     )
     assert not (tmp_path / "a.nii").exists()
-    with pytest.warns(UserWarning, match="needs --labels"):
-        succeed("apply", out, registered / "seg_moving.nii.gz", *target)
+
+
+def test_apply_does_not_blend_labels_unless_told_to(registered, tmp_path):
+    arguments = registered / "out", registered / "seg_moving.nii.gz", "--out"
+    succeed("apply", *arguments, tmp_path / "labels.nii")
+    expected = read_labels(registered / "out/warped_labels.nii.gz").values
+    assert read_labels(tmp_path / "labels.nii").values.equal(expected)
+    succeed("apply --no-labels", *arguments, tmp_path / "blended.nii")
+    assert read_volume(tmp_path / "blended.nii").values.frac().any()
+
+
+def test_apply_refuses_the_wrong_direction_where_the_images_overlap(tmp_path):
+    moving, fixed = (
+        save_head(tmp_path / f"{name}.nii", GRIDS[name])[0] for name in GRIDS if name != "oblique"
+    )
+    succeed("register --align headers", moving, fixed, "--out", tmp_path)
+    target = "--out", tmp_path / "a.nii"
+    assert "pass --inverse" in invoke("apply", tmp_path, fixed, *target).stderr
+    assert "leave out --inverse" in invoke("apply --inverse", tmp_path, moving, *target).stderr
 
 
 @pytest.mark.parametrize("kind", ["rigid", "affine"])

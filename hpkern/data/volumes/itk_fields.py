@@ -119,7 +119,9 @@ def read_field_grid(path: Path) -> Grid:
     with errors_naming(path):
         header = nib.Nifti1Image.from_filename(path).header
         scaling = np.diag([millimetres_in(header)] * 3 + [1])
-        return Grid(header.get_data_shape()[:3], scaling @ header.get_best_affine(), header)
+        width, height, slices = header.get_data_shape()[:3]
+        shape = width, height, 1 if header.get_intent()[2] == _DOUBLED else slices
+        return Grid(shape, scaling @ header.get_best_affine(), header)
 
 
 def write_affine(path: Path, matrix: np.ndarray) -> None:
