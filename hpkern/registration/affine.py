@@ -2,7 +2,7 @@
 
 Many starts are scored on the smallest copies. The best few are optimised there, and fewer still on
 each finer pair. Headers can be wrong about which way is up, so turned and mirrored starts compete
-with the upright ones, but must beat them clearly.
+with the upright ones, but must beat them clearly. So must a search at another scale.
 """
 
 import dataclasses
@@ -39,6 +39,8 @@ _ENOUGH_OVERLAP = 0.5  # a sliver can correlate perfectly, so less than this low
 _UPRIGHT, _TURNED, _MIRRORED = "upright", "turned", "mirrored"
 _ELSEWHERE = 3  # voxels of the smallest copies
 _UPRIGHT_DEGREES = 45
+_FAR_SCALE = 1.5  # the search finds lesser changes of size by itself
+_CHANCE_SCALE = 3
 _SURE_SCORE = 0.6  # below this, mutual information gets a try as well
 _NOISE_SCORE = 0.15  # white noise scores under 0.1, and real pairs of two contrasts over 0.35
 
@@ -62,6 +64,10 @@ class Alignment(NamedTuple):
         return self.score < _NOISE_SCORE
 
     @property
+    def is_ambiguous(self) -> bool:
+        return self.elsewhere_ratio > 1 / CLEAR_LEAD
+
+    @property
     def is_mirrored(self) -> bool:
         return _orientation(self.matrix) == _MIRRORED
 
@@ -83,28 +89,54 @@ def turn_degrees(matrix: np.ndarray) -> float:
     return float(np.degrees(np.arccos(np.clip(cosine, -1, 1))))
 
 
+def scale_of(matrix: np.ndarray) -> float:
+    """By how much a map lengthens things, on average over the directions."""
+    return float(np.cbrt(abs(np.linalg.det(matrix))))
+
+
 def find_alignment(
     moving: Scan, fixed: Scan, rigid: bool = False, mirror: Mirror = "auto", precise: bool = False
 ) -> Alignment:
+    """At the headers' scale, or at that of the foregrounds where that does clearly better."""
+    levels = (*_LEVELS, _PRECISE_LEVEL) if precise else _LEVELS
+    found, information = _align(moving, fixed, levels, rigid, mirror)
+    ratio = 1 if rigid else starts.size_ratio(moving, fixed)
+    if max(ratio, 1 / ratio) < _FAR_SCALE:
+        return found
+    other, its_information = _align(moving.scaled(1 / ratio), fixed, levels, rigid, mirror)
+    # A far smaller image can match a patch of the other by chance, but then it matches several.
+    is_chance = found.is_ambiguous and max(ratio, 1 / ratio) > _CHANCE_SCALE
+    is_surer = is_chance and other.score >= _SURE_SCORE
+    if not is_surer and its_information <= CLEAR_LEAD * information:
+        return found
+    return other._replace(matrix=homogeneous(ratio * np.eye(3)) @ other.matrix)
+
+
+def _align(
+    moving: Scan, fixed: Scan, levels: Sequence[_Level], rigid: bool, mirror: Mirror
+) -> tuple[Alignment, float]:
     """By local correlation, or by mutual information where that does clearly better.
 
-    The scans are compared on the grid of the one that shows less, which the other can cover.
+    The scans are compared on the grid of the one that shows less, which the other can cover. The
+    number is the score by mutual information on the largest copies, whichever measure was used.
     """
-    levels = (*_LEVELS, _PRECISE_LEVEL) if precise else _LEVELS
     moving_part, fixed_part = moving.around_foreground(), fixed.around_foreground()
     is_reversed = moving_part.image.extent.prod() < 0.6 * fixed_part.image.extent.prod()
     source, target = (fixed, moving_part) if is_reversed else (moving, fixed_part)
     comparisons = _comparisons(source, target, levels)
     found = _search(comparisons, levels, rigid, mirror)
+    comparisons = [
+        Comparison(c.source, c.target, c.size, by_correlation=False) for c in comparisons
+    ]
+    information = float(_scores(comparisons[-1], found.matrix[None])[0])
     is_plain = found.is_upright and found.score >= _SURE_SCORE
     if not (is_plain and is_nearly_linear(source, target, found.matrix)):
-        comparisons = [
-            Comparison(c.source, c.target, c.size, by_correlation=False) for c in comparisons
-        ]
         other = _search(comparisons, levels, rigid, mirror)
-        first, second = _scores(comparisons[-1], np.stack([found.matrix, other.matrix]))
-        found = other if second > CLEAR_LEAD * first else found
-    return found._replace(matrix=np.linalg.inv(found.matrix)) if is_reversed else found
+        its_information = float(_scores(comparisons[-1], other.matrix[None])[0])
+        if its_information > CLEAR_LEAD * information:
+            found, information = other, its_information
+    matrix = np.linalg.inv(found.matrix) if is_reversed else found.matrix
+    return found._replace(matrix=matrix), information
 
 
 def _scores(comparison: Comparison, alignments: np.ndarray) -> np.ndarray:

@@ -18,8 +18,9 @@ from hpkern.ops.spatial.functional import (
     gaussian_smooth,
     warp,
 )
+from hpkern.registration.affine import scale_of
 from hpkern.registration.fields import resample_field
-from hpkern.registration.images import Image, nonzero_box, voxel_size_for
+from hpkern.registration.images import Image, homogeneous, nonzero_box, voxel_size_for
 from hpkern.registration.intensities import Scan
 from hpkern.registration.similarity import Measure, coverage
 
@@ -43,6 +44,7 @@ _MAX_INCREMENT = 2
 _MAX_ROUNDS, _MIN_ROUNDS = 16, 2
 _VOXELS_IN_ALL_ROUNDS = 3_000_000  # so the large levels, where a round gains least, have fewest
 _MAX_VOXELS = 2**23  # of the finest level, which needs about 100 bytes for each
+_WORTH_SHRINKING = 1.4  # by less, resampling blurs more than it saves
 _MARGIN = 5  # voxels around the foreground
 _MIN_HISTOGRAM_VOXELS = 12**3  # with fewer, a field can raise the information by chance
 _INFORMATION_RATE = 0.3  # which makes its steps about as long as the correlation's
@@ -52,12 +54,16 @@ class Pyramid:
     """Copies of an aligned pair for each level, with the fixed scan cropped to what they show."""
 
     def __init__(self, moving: Scan, fixed: Scan, matrix: np.ndarray, by_correlation: bool) -> None:
+        scale = scale_of(matrix)  # taken out, so that both scans are blurred alike
+        moving, matrix = moving.scaled(1 / scale), homogeneous(np.eye(3) / scale) @ matrix
         fixed = fixed.cropped(*_shown_box(moving, fixed, matrix))
         finest = voxel_size_for(fixed.image, _MAX_VOXELS)
         self.stages: list[_Optimiser] = []
         for level in reversed(LEVELS):
             size = level.shrinking * finest
-            moving, fixed = moving.shrunk(size), fixed.shrunk(size)
+            fixed = fixed.shrunk(size)
+            if size > _WORTH_SHRINKING * moving.image.spacing.min():
+                moving = moving.shrunk(size)
             is_enough = by_correlation or fixed.image.values.numel() >= _MIN_HISTOGRAM_VOXELS
             if is_enough or not self.stages:
                 self.stages.insert(

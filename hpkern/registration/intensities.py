@@ -8,7 +8,7 @@ from torch import Tensor
 
 from hpkern._hounsfield import LOWEST_HOUNSFIELD, is_hounsfield, sample_of
 from hpkern.ops.spatial.functional import gaussian_smooth
-from hpkern.registration.images import Image, nonzero_box
+from hpkern.registration.images import Image, homogeneous, nonzero_box
 
 _CLIPPED_PERCENT = 0.5
 _AIR, _DENSEST_AIR = -1000.0, -900  # Hounsfield units
@@ -53,6 +53,11 @@ class Scan:
         mask = self.mask and self.mask.cropped(first, end)
         return Scan(self.image.cropped(first, end), mask, self.background)
 
+    def scaled(self, factor: float) -> "Scan":
+        affine = homogeneous(factor * np.eye(3)) @ self.image.affine
+        mask = self.mask and Image(self.mask.values, affine)
+        return Scan(Image(self.image.values, affine), mask, self.background)
+
     def to(self, device: torch.device | str) -> "Scan":
         mask = self.mask and self.mask.with_values(self.mask.values.to(device))
         return Scan(self.image.with_values(self.image.values.to(device)), mask, self.background)
@@ -61,6 +66,14 @@ class Scan:
         """Where there is something to register."""
         shown = (self.image.values - self.background).abs_() > _NEAR
         return shown if self.mask is None else shown & (self.mask.values > 0.5)
+
+    def empty(self) -> Tensor:
+        """Where it holds its background without any noise."""
+        return (self.image.values - self.background).abs_() < 1e-6
+
+    def masked(self, mask: Tensor) -> "Scan":
+        weight = self.image.with_values(mask.float())
+        return Scan(_inpainted(self.image, weight), weight, self.background)
 
     def around_foreground(self) -> "Scan":
         margin = np.ceil(_MARGIN * np.array(self.image.shape))
@@ -85,10 +98,8 @@ def prepare(image: Image, mask: Tensor | None) -> Scan:
         low, high = map(float, values.aminmax())
     scaled = image.with_values((values - low).div_(high - low).clamp_(0, 1))
     level = min(max((empty - low) / (high - low), 0), 1)
-    if mask is None:
-        return Scan(scaled, None, level)
-    weight = image.with_values(mask.float())
-    return Scan(_inpainted(scaled, weight), weight, level)
+    scan = Scan(scaled, None, level)
+    return scan if mask is None else scan.masked(mask)
 
 
 def _longest_axis_last(image: Image, mask: Tensor | None) -> tuple[Image, Tensor | None]:

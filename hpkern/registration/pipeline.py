@@ -10,7 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hpkern.registration.affine import CLEAR_LEAD, Alignment, Mirror, find_alignment, turn_degrees
+from hpkern.registration.affine import (
+    CLEAR_LEAD,
+    Alignment,
+    Mirror,
+    find_alignment,
+    scale_of,
+    turn_degrees,
+)
 from hpkern.registration.contrast import is_nearly_linear
 from hpkern.registration.deformable import Pyramid
 from hpkern.registration.fields import folds, unfold
@@ -18,6 +25,7 @@ from hpkern.registration.images import Image, Placed, as_image, check_affine, vo
 from hpkern.registration.intensities import Scan, prepare
 from hpkern.registration.similarity import Comparison
 from hpkern.registration.starts import centre_on_centre
+from hpkern.registration.stripping import mask_if_stripped
 from hpkern.registration.transform import Transform
 
 Kind = Literal["rigid", "affine", "deformable"]
@@ -26,6 +34,7 @@ Similarity = Literal["auto", "ncc", "mi"]
 
 _DOUBTFUL_SCORE = 0.3  # smooth noise can reach 0.2
 _MIRROR_SUSPECTED = 1.003  # 1 of 27 pairs of brains reached this, and 24 would when mirrored
+_USUAL_SCALE = 1.4  # adults differ by less
 _MIN_OVERLAP = 0.01
 _SCORED_VOXELS = 64**3
 
@@ -137,11 +146,13 @@ def register(
         torch.enable_grad(),
         torch.autocast(device.type, enabled=False),
     ):
-        pair = _Pair(
+        pair, stages = _aligned(
             _scan(images[0], moving_mask, "moving", device),
             _scan(images[1], fixed_mask, "fixed", device),
+            transform,
+            align,
+            mirror,
         )
-        stages = pair.align(transform, align, mirror)
         if transform != "deformable":
             return Registration(*images, tuple(stages), 0.0)
         matrix = stages[-1].transform.matrix
@@ -170,31 +181,6 @@ class _Pair:
         similarity = comparison.similarity(mappings, weights, field)
         return Stage(name, transform, abs(float(similarity)), float(comparison.overlap(weights)[0]))
 
-    def align(self, kind: Kind, align: Align | np.ndarray, mirror: Mirror) -> list[Stage]:
-        if not isinstance(align, str):
-            start = self.stage("given", Transform(np.asarray(align, np.float64)))
-        elif align == "centres":
-            start = self.stage(
-                align, Transform(centre_on_centre(self.moving.image, self.fixed.image))
-            )
-        else:
-            start = self.stage("headers", Transform(np.eye(4)))
-        if isinstance(align, str) and align == "affine":
-            found = find_alignment(
-                self.moving, self.fixed, kind == "rigid", mirror, kind != "deformable"
-            )
-            _judge(found, mirror)
-            return [
-                start,
-                self.stage("rigid" if kind == "rigid" else "affine", Transform(found.matrix)),
-            ]
-        if start.overlap < _MIN_OVERLAP and self.comparison.weight.any():
-            raise ValueError(
-                "the pair is not roughly aligned: as they are placed, the images do not overlap. "
-                "Let the affine search align them"
-            )
-        return [start]
-
     def deform(self, stages: list[Stage], similarity: Similarity) -> tuple[Image, Tensor]:
         matrix, start = stages[-1].transform.matrix, stages[-1].transform.field
         by_correlation = similarity == "ncc" or (
@@ -208,6 +194,37 @@ class _Pair:
         return unfold(pyramid.optimise(start, max_shrinking=2))
 
 
+def _aligned(
+    moving: Scan, fixed: Scan, kind: Kind, align: Align | np.ndarray, mirror: Mirror
+) -> tuple[_Pair, list[Stage]]:
+    """The scans as they are compared from here on, and the stages before the field."""
+    if not isinstance(align, str):
+        name, start = "given", np.asarray(align, np.float64)
+    elif align == "centres":
+        name, start = align, centre_on_centre(moving.image, fixed.image)
+    else:
+        name, start = "headers", np.eye(4)
+    if not isinstance(align, str) or align != "affine":
+        pair = _Pair(*(mask_if_stripped(moving, fixed, start) or (moving, fixed)))
+        stage = pair.stage(name, Transform(start))
+        if stage.overlap < _MIN_OVERLAP and pair.comparison.weight.any():
+            raise ValueError(
+                "the pair is not roughly aligned: as they are placed, the images do not overlap. "
+                "Let the affine search align them"
+            )
+        return pair, [stage]
+
+    options = kind == "rigid", mirror, kind != "deformable"
+    found = find_alignment(moving, fixed, *options)
+    if masked := mask_if_stripped(moving, fixed, found.matrix):
+        moving, fixed = masked
+        found = find_alignment(moving, fixed, *options)
+    _judge(found, mirror)
+    pair, steps = _Pair(moving, fixed), {name: start}
+    steps["rigid" if kind == "rigid" else "affine"] = found.matrix
+    return pair, [pair.stage(name, Transform(matrix)) for name, matrix in steps.items()]
+
+
 def _judge(found: Alignment, mirror: Mirror) -> None:
     if found.is_noise:
         raise ValueError(
@@ -218,7 +235,7 @@ def _judge(found: Alignment, mirror: Mirror) -> None:
     notes = []
     if found.score < _DOUBTFUL_SCORE:
         notes.append(f"The images are little alike ({found.score:.2f} at best); check the result.")
-    elif found.elsewhere_ratio > 1 / CLEAR_LEAD:
+    elif found.is_ambiguous:
         notes.append(
             "One image fits about as well in another place of the other; check the result. If the "
             "headers are right, align by them."
@@ -232,6 +249,8 @@ def _judge(found: Alignment, mirror: Mirror) -> None:
         notes.append(
             f"The map turns by {degrees:.0f}° from the headers, so one of them may be wrong."
         )
+    if not 1 / _USUAL_SCALE < (scale := scale_of(found.matrix)) < _USUAL_SCALE:
+        notes.append(f"The map scales by {scale:.3g}, so one header's voxel size may be wrong.")
     # Where the headers are overruled, they no longer vouch for left and right.
     if found.mirror_ratio > (_MIRROR_SUSPECTED if found.is_upright else 1 / CLEAR_LEAD):
         rival, choice = ("does not mirror", "never") if found.is_mirrored else ("mirrors", "always")

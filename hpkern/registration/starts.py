@@ -7,11 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hpkern.registration.images import Image, homogeneous
+from hpkern.registration.images import Image, homogeneous, voxel_size_for
 from hpkern.registration.intensities import Scan
 from hpkern.registration.similarity import local_variance
 
 _SHIFTS_KEPT = 8
+_SAME_PROPORTIONS = 1.35  # between the most and the least that an axis is longer by
 _MIN_SHARED = 0.3  # of the target's voxels, below which anything can correlate
 
 
@@ -48,6 +49,26 @@ def centre_of_mass(scan: Scan) -> np.ndarray:
     if not len(indices):
         return scan.image.centre
     return scan.image.affine[:3] @ [*indices.float().mean(0).tolist(), 1]
+
+
+def size_ratio(first: Scan, second: Scan) -> float:
+    """How many times longer the first's foreground is; 1 if it has other proportions, as a slab."""
+    radii = _radii(first), _radii(second)
+    if len(radii[0]) != len(radii[1]) or not len(radii[0]):
+        return 1
+    ratios = radii[0] / radii[1]
+    return float(np.median(ratios)) if ratios.max() < _SAME_PROPORTIONS * ratios.min() else 1
+
+
+def _radii(scan: Scan) -> np.ndarray:
+    """The foreground's standard deviations along its principal axes, of which a slice has two."""
+    shape, affine = scan.image.regridded(voxel_size_for(scan.image, 32**3))
+    shown = scan.image.with_values(scan.foreground()).resampled(shape, affine).values > 0.5
+    points = shown.nonzero().numpy(force=True) @ affine[:3, :3].T
+    if len(points) < 2:
+        return np.empty(0)
+    variances = np.linalg.eigvalsh(np.cov(points.T))
+    return np.sqrt(variances[variances > 1e-6 * variances.max()])
 
 
 def _best_shifts(source: Scan, target: Scan, rotation: np.ndarray, size: float) -> np.ndarray:

@@ -34,6 +34,16 @@ def test_a_known_motion_is_found_on_another_grid(motion):
     assert error_of_matrix(matrix_of(moved(fixed, motion, grid), fixed), motion) < 0.15
 
 
+@pytest.mark.parametrize("scale", [0.55, 10])
+def test_a_far_larger_or_smaller_head_is_found_and_named(scale):
+    fixed, _ = head()
+    motion = affine((5, 0, -8), (scale,) * 3, (3, 0, 1))
+    with pytest.warns(RegistrationWarning, match=f"scales by {scale}"):
+        result = register(moved(fixed, motion), fixed)
+    assert error_of_matrix(result.transform.matrix, motion) < 0.1 * scale
+    assert (result.warp() - fixed.values).abs().mean() < 0.005
+
+
 def test_a_rigid_map_does_not_stretch():
     fixed, _ = head()
     assert error_of_matrix(matrix_of(moved(fixed, TILT), fixed, "rigid"), TILT) < 0.05

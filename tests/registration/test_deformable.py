@@ -6,9 +6,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hpkern.data.volumes import label_ids_in, read_labels, read_volume
-from hpkern.functional import compose_fields, integrate_velocity
+from hpkern.functional import compose_fields, gaussian_smooth, integrate_velocity
 from hpkern.metrics.overlap import dice
 from hpkern.registration import Image, background, fields, register
+from hpkern.registration.intensities import prepare
+from hpkern.registration.stripping import mask_if_stripped
 from tests.data.volume_samples import affine, centred, ct_phantom, head
 from tests.registration.pairs import bent, error_of_field, moved
 
@@ -77,6 +79,28 @@ def test_what_a_mask_hides_has_no_influence(side):
         results.append(register(**images, **{f"{side}_mask": mask}))
     torch.testing.assert_close(*(each.transform.field.values for each in results))
     assert error_of_field(results[0], FIELD, INSIDE) < 0.55 * BENDING
+
+
+def with_scalp(brain, reach):
+    near = gaussian_smooth((brain > 0)[None, None], reach)[0, 0]
+    return brain + brain.max() * ((near > 0.03) & (near < 0.2))
+
+
+def test_only_a_scan_that_lacks_the_others_scalp_is_masked():
+    values = F.pad(MOVING.values, (2,) * 6)
+    brain, whole = (prepare(Image(each), None) for each in (values, with_scalp(values, 2)))
+    moving, fixed = mask_if_stripped(brain, whole, np.eye(4))
+    assert fixed.mask is None and moving.mask.values.bool().equal(values > 1e-6)
+    assert mask_if_stripped(whole, brain, np.eye(4))[1].mask is not None
+    assert mask_if_stripped(brain, brain, affine(origin=(9, 0, 0))) is None
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:One image fits about as well")
+def test_a_real_brain_is_not_stretched_to_a_scalp(real_data):
+    brain = read_volume(real_data / "oasis/OASIS_OAS1_0001_MR1/aligned_norm.nii.gz")
+    brain = F.pad(brain.values[::2, ::2, ::2], (12,) * 6)
+    assert error_of_field(register(brain, with_scalp(brain, 5)), 0, brain > 0) < 1
 
 
 def test_a_network_gives_the_start_unless_it_is_worse_than_none(result):
