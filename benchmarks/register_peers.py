@@ -1,6 +1,6 @@
 """`hpkern register` beside greedy and ANTs SyN: Dice, time and memory of each whole command.
 
-    python -m benchmarks.register_peers DATA WORK [--pairs ibsr] [--tools greedy] [--json FILE]
+    python -m benchmarks.register_peers DATA WORK [--pairs ibsr] [--tools greedy] [--store]
 
 DATA holds oasis/, ibsr18/ and msd_hippocampus/. Every tool is a process that reads two .nii.gz
 files and the moving labels, registers, and writes the warped image and labels and both fields. The
@@ -18,6 +18,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 TOOLS = ("hpkern", "greedy", "ants")
+THREADS = 2
+METHOD = ""
 
 
 class Pair(NamedTuple):
@@ -46,10 +48,10 @@ def pairs(data):
 
 
 def run_greedy(dataset, moving, fixed, labels, out):
-    from picsl_greedy import Greedy3D
+    from picsl_greedy import GreedyFloat3D  # faster than in double precision
 
     def greedy(options):
-        Greedy3D().execute(f"-threads {os.environ['OMP_NUM_THREADS']} -V 0 {options}")
+        GreedyFloat3D().execute(f"-threads {os.environ['OMP_NUM_THREADS']} -V 0 {options}")
 
     images = f"-i {fixed} {moving} -m WNCC 2x2x2"
     affine, field = "", f"{out}/field.nii.gz"
@@ -83,10 +85,10 @@ def command(tool, dataset, moving, fixed, labels, out):
     return ["-c", call, dataset, moving, fixed, labels, out]
 
 
-def measure(tool, pair, work, threads):
+def measure(tool, pair, work):
     import nibabel as nib
 
-    out = work / pair.name / f"{tool}-{threads}"
+    out = work / pair.name / tool
     record = out / "record.json"
     if tool != "hpkern" and record.exists():
         return json.loads(record.read_text())
@@ -98,7 +100,7 @@ def measure(tool, pair, work, threads):
             nib.save(nib.squeeze_image(nib.load(source)), copy)
 
     limits = dict.fromkeys(
-        ["OMP_NUM_THREADS", "ITK_GLOBAL_DEFAULT_NUMBER_OF_THREADS"], str(threads)
+        ["OMP_NUM_THREADS", "ITK_GLOBAL_DEFAULT_NUMBER_OF_THREADS"], str(THREADS)
     )
     words = [sys.executable, *map(str, command(tool, pair.dataset, *inputs[:3], out))]
     begin = time.perf_counter()
@@ -110,7 +112,6 @@ def measure(tool, pair, work, threads):
         "tool": tool,
         "dataset": pair.dataset,
         "pair": pair.name,
-        "threads": threads,
         "dice": mean_dice(out / "warped_labels.nii.gz", inputs[3], inputs[2]),
         "seconds": seconds,
         "cpu_seconds": usage.ru_utime + usage.ru_stime,
@@ -130,34 +131,39 @@ def mean_dice(*paths):
     return statistics.fmean(2 * (a & b).sum() / (a.sum() + b.sum()) for a, b in masks)
 
 
+def summary(results):
+    """A row for each set and tool. Dice is rounded here, since four digits matter."""
+    for dataset, tool in dict.fromkeys((each["dataset"], each["tool"]) for each in results):
+        rows = [each for each in results if (each["dataset"], each["tool"]) == (dataset, tool)]
+        yield {
+            "set": dataset,
+            "tool": tool,
+            "pairs": len(rows),
+            "Dice": f"{statistics.fmean(row['dice'] for row in rows):.4f}",
+            "seconds": statistics.fmean(row["seconds"] for row in rows),
+            "peak MiB": max(row["peak_mib"] for row in rows),
+        }
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("data", type=Path)
     parser.add_argument("work", type=Path)
     parser.add_argument("--pairs", default="", help="part of a pair's name")
     parser.add_argument("--tools", nargs="+", choices=TOOLS, default=TOOLS)
-    parser.add_argument("--threads", type=int, default=1)
-    parser.add_argument("--json", type=Path, help="save every pair's figures here")
+    parser.add_argument("--store", action="store_true", help="measure nothing; tabulate WORK")
     options = parser.parse_args()
 
-    chosen = [pair for pair in pairs(options.data) if options.pairs in pair.name]
-    results = [
-        measure(tool, pair, options.work, options.threads)
-        for tool in options.tools
-        for pair in chosen
-    ]
-    if options.json:
-        options.json.write_text(json.dumps(results, indent=1) + "\n")
-    for dataset, tool in dict.fromkeys((each["dataset"], each["tool"]) for each in results):
-        rows = [each for each in results if (each["dataset"], each["tool"]) == (dataset, tool)]
-        dice, seconds, cpu_seconds, peak = (
-            statistics.fmean(row[key] for row in rows)
-            for key in ("dice", "seconds", "cpu_seconds", "peak_mib")
-        )
-        print(
-            f"{dataset:12} {tool:7} Dice {dice:.4f} {seconds:6.1f} s {cpu_seconds:6.1f} CPU s "
-            f"{peak:5.0f} MiB ({len(rows)} pairs)"
-        )
+    if not options.store:
+        for pair in pairs(options.data):
+            for tool in options.tools if options.pairs in pair.name else ():
+                print(measure(tool, pair, options.work), flush=True)
+        return
+    from benchmarks.stored import store  # it imports PyTorch, which the peers must not pay for
+
+    records = sorted(options.work.glob("*/*/record.json"))
+    rows = list(summary([json.loads(path.read_text()) for path in records]))
+    store("register", "python -m benchmarks.register_peers DATA WORK", METHOD, rows)
 
 
 if __name__ == "__main__":
