@@ -78,8 +78,23 @@ Planes planes_read(const Row<R>& row, int64_t width, const Extent& source) {
   return {base + int64_t(std::max<R>(least - 1, 0)), base + int64_t(std::min<R>(most + 2, last))};
 }
 
-// Adds rows of the gradient to the volume's. It takes one corner of all the cells at a time, since
-// neighbouring cells share voxels, and a load that closely follows a store to its place is slow.
+template <int N, int First>
+constexpr int zip(int lane) {
+  return (First + lane) / 2 + (First + lane) % 2 * N;
+}
+
+// Stores a[0], b[0], a[1], b[1] and so on.
+template <class V>
+HPKERN_INLINE void store_in_turns(simd::Lane<V>* target, V a, V b) {
+  constexpr int N = simd::kWidth<V>;
+  simd::store(target, simd::shuffle<N, zip<N, 0>>(a, b));
+  simd::store(target + N, simd::shuffle<N, zip<N, N>>(a, b));
+}
+
+// Adds rows of the gradient to the volume's. A cell has four edges along the last axis, and the two
+// voxels of an edge are added as one short vector. Neighbouring cells share voxels, and a load that
+// closely follows a store to a part of its place is slow. So this takes one edge of every third
+// cell at a time.
 template <class R>
 class RowScatterer {
  public:
@@ -89,35 +104,50 @@ class RowScatterer {
         source_(total),
         padding_(padding),
         width_(grad.size[4]),
-        offsets_(8 * width_),
+        offsets_(4 * width_),
         weights_(8 * width_),
-        terms_(width_) {}
+        terms_(2 * width_) {}
 
   // Only to those voxels of the row's sample whose offsets lie in [begin, end).
   void add(const Row<R>& row, int32_t begin, int32_t end) {
-    find_corners(row, begin, end);
+    find_edges(row, begin, end);
     const int64_t channels = grad_.size[1], width = width_;
     R* terms = terms_.data();
     for (int64_t c = row.sample * channels; c < (row.sample + 1) * channels; ++c) {
       const R* upstream = grad_.as<R>() + c * row.voxels + row.start;
       R* channel = total_.as<R>() + c * source_.voxels;
-      for (int corner = 0; corner < 8; ++corner) {
-        const R* weights = weights_.data() + corner * width;
-        const int32_t* offsets = offsets_.data() + corner * width;
+      for (int edge = 0; edge < 4; ++edge) {
+        const R* weights = weights_.data() + 2 * edge * width;
+        const int32_t* offsets = offsets_.data() + edge * width;
         simd::for_each_vector<simd::kLanes<R>>(
             0, width, [&]<int N>(int64_t w) HPKERN_INLINE_LAMBDA {
-              const auto weight = simd::load<N>(weights + w);
-              simd::store(terms + w, weight == 0 ? weight : weight * simd::load<N>(upstream + w));
+              const auto term = [&](const R* from) HPKERN_INLINE_LAMBDA {
+                const auto weight = simd::load<N>(from + w);
+                return weight == 0 ? weight : weight * simd::load<N>(upstream + w);
+              };
+              store_in_turns(terms + 2 * w, term(weights), term(weights + width));
             });
+        for (int64_t first = 0; first < kTurns; ++first) {
+          if (end - begin == 1) {  // no room for an edge
+            for (int64_t w = first; w < width; w += kTurns) channel[begin] += terms[2 * w + 1];
+            continue;
+          }
 #pragma GCC unroll 4
-        for (int64_t w = 0; w < width; ++w) channel[offsets[w]] += terms[w];
+          for (int64_t w = first; w < width; w += kTurns) {
+            R* to = channel + offsets[w];
+            simd::store(to, simd::load<2>(to) + simd::load<2>(terms + 2 * w));
+          }
+        }
       }
     }
   }
 
  private:
-  // A corner that is not ours gets the weight 0 and the offset of one that is.
-  void find_corners(const Row<R>& row, int32_t begin, int32_t end) {
+  static constexpr int kTurns = 3;
+
+  // An edge that is not ours gets the weights 0 and the offset of one that is. Beyond a row's end
+  // both ends of an edge are one voxel, and a neighbour that is ours fills in with the weight 0.
+  void find_edges(const Row<R>& row, int32_t begin, int32_t end) {
     const int64_t width = width_;
     const Extent source = source_;
     int32_t* offsets = offsets_.data();
@@ -126,17 +156,27 @@ class RowScatterer {
         row, width, source, padding_,
         [&]<class Cells>(const Cells& cells, int64_t w) HPKERN_INLINE_LAMBDA {
           using V = typename Cells::V;
-          simd::unrolled<8>([&]<int Corner>() HPKERN_INLINE_LAMBDA {
-            const auto side = [&](int axis) HPKERN_INLINE_LAMBDA {
-              return Corner >> (2 - axis) & 1 ? cells.fraction[axis] : 1 - cells.fraction[axis];
-            };
-            const auto offset = cells.offset(Corner, source);
+          const auto where = [](auto condition, V yes, V no) HPKERN_INLINE_LAMBDA {
+            return simd::convert<simd::Lane<decltype(V{} < V{})>>(condition) ? yes : no;
+          };
+          simd::unrolled<4>([&]<int Edge>() HPKERN_INLINE_LAMBDA {
+            const auto offset = cells.offset(2 * Edge, source);
             const auto is_ours = (offset >= begin) & (offset < end);
-            const V weight =
-                cells.or_outside(cells.or_zero(side(0) * side(1) * side(2), Corner), 0);
-            simd::store(offsets + Corner * width + w, is_ours ? offset : begin);
-            simd::store(weights + Corner * width + w,
-                        simd::convert<simd::Lane<decltype(V{} < V{})>>(is_ours) ? weight : V{});
+            const auto weight = [&](int corner) HPKERN_INLINE_LAMBDA {
+              const auto side = [&](int axis) HPKERN_INLINE_LAMBDA {
+                return corner >> (2 - axis) & 1 ? cells.fraction[axis] : 1 - cells.fraction[axis];
+              };
+              const V product = cells.or_zero(side(0) * side(1) * side(2), corner);
+              return where(is_ours, cells.or_outside(product, 0), V{});
+            };
+            const V low = weight(2 * Edge), high = weight(2 * Edge + 1);
+            const auto is_single = offset == cells.offset(2 * Edge + 1, source);
+            const auto is_last = offset == end - 1;
+            R* to = weights + 2 * Edge * width + w;
+            simd::store(offsets + Edge * width + w,
+                        is_ours ? (is_last ? offset - 1 : offset) : begin);
+            simd::store(to, where(is_last, V{}, where(is_single, low + high, low)));
+            simd::store(to + width, where(is_last, low + high, where(is_single, V{}, high)));
           });
         });
   }

@@ -181,7 +181,7 @@ def spatial(poisoned):
         inputs = [
             draw(*shape),
             *[field] * has_field,
-            *[tensor(affine, dtype, poisoned)] * has_affine,
+            *[tensor(affine, dtype, poisoned).requires_grad_(random.random() < 0.5)] * has_affine,
         ]
         if job == "nearest":
             inputs, options["mode"] = [each.detach() for each in inputs], "nearest"
