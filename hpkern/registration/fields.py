@@ -16,7 +16,7 @@ from hpkern.registration.images import Image, homogeneous
 
 _SLAB_VOXELS = 2**16  # the nine derivatives of so many stay in cache
 _INVERSION = ((4, 12, 0.5), (2, 3, 0.8), (1, 2, 0.9))  # shrinking, iterations, share of the error
-_BALANCE = 0.7
+_BALANCE = 1.3
 _FOLDING_ALLOWED = 1e-5  # of the voxels
 _MAX_UNFOLDINGS = 20
 
@@ -61,8 +61,8 @@ def invert_field(field: Image) -> Image:
         for _ in range(iterations):
             v = compose_fields(v, compose_fields(u, v).mul_(-share))
         inverse = Image(v[0], grid[1])
-    # That is exact at v's voxels, but v is interpolated between them on the way back. Moving it by
-    # part of that error makes both round trips about equally good.
+    # That is exact at v's voxels, but v is interpolated between them on the way back. For a file
+    # that happens twice, so moving it by a little more than that error evens out both round trips.
     v.sub_(warp(compose_fields(v, u), v, "border"), alpha=_BALANCE)
     return field.with_values(v[0])
 
