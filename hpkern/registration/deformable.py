@@ -70,14 +70,16 @@ class Pyramid:
                     0, _Optimiser(moving, fixed, matrix, by_correlation, level, size)
                 )
 
-    def optimise(self, start: Image | None = None, max_shrinking: float = np.inf) -> Image:
-        """The field, on the finest level's grid."""
+    def coarse(self, start: Image | None = None) -> Image | None:
+        """All levels but the finest. A start skips the coarsest, which would blur it."""
         field = start
-        for stage in self.stages:
-            if stage.level.shrinking <= max_shrinking:
+        for stage in self.stages[:-1]:
+            if start is None or stage.level != LEVELS[0]:
                 field = stage.optimise(field)
-        assert field is not None
         return field
+
+    def fine(self, start: Image | None) -> Image:
+        return self.stages[-1].optimise(start)
 
 
 @dataclass(frozen=True)

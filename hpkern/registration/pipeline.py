@@ -187,11 +187,19 @@ class _Pair:
             similarity == "auto" and is_nearly_linear(self.moving, self.fixed, matrix)
         )
         pyramid = Pyramid(self.moving, self.fixed, matrix, by_correlation)
-        if start is not None and stages[-1].similarity < stages[-2].similarity:
-            start, stages[-1] = None, stages[-1]._replace(is_dropped=True)
-        if start is None:
-            return unfold(pyramid.optimise())
-        return unfold(pyramid.optimise(start, max_shrinking=2))
+        field = pyramid.coarse()
+        if start is not None:
+            # A wrong network can raise the similarity, and yet lead to a worse end.
+            rival = pyramid.coarse(start)
+            without, with_it = (self.stage("", Transform(matrix, each)) for each in (field, rival))
+            if (
+                stages[-1].similarity < stages[-2].similarity
+                or with_it.similarity < without.similarity
+            ):
+                stages[-1] = stages[-1]._replace(is_dropped=True)
+            else:
+                field = rival
+        return unfold(pyramid.fine(field))
 
 
 def _aligned(

@@ -112,7 +112,12 @@ def test_a_network_gives_the_start_unless_it_is_worse_than_none(result):
     assert started_from(FIELD, refine=False).transform.field.values.equal(FIELD)
     right, wrong = started_from(FIELD), started_from(-FIELD)
     assert not right.stages[1].is_dropped and wrong.stages[1].is_dropped
-    assert wrong.warp().equal(register(MOVING, FIXED, align="headers").warp())
+    alone = register(MOVING, FIXED, align="headers")
+    assert wrong.warp().equal(alone.warp())
+    # This raises the similarity, but leaves a part of the head too far off to be found.
+    trap = started_from(FIELD + 7 * (torch.arange(30) > 18))
+    assert trap.stages[1].similarity > trap.stages[0].similarity
+    assert trap.stages[1].is_dropped and trap.warp().equal(alone.warp())
 
 
 @settings(max_examples=6)
