@@ -19,7 +19,13 @@ from typing import NamedTuple
 
 TOOLS = ("hpkern", "greedy", "ants")
 THREADS = 2
-METHOD = ""
+METHOD = (
+    "Whole commands, with their files. greedy has `-m WNCC 2x2x2 -n 100x100x40 -s 1.5mm 0.5mm`, "
+    "in float32 for brains. Run separately on the same pairs, greedy's Dice on IBSR was 0.8406, "
+    "and that of ANTs' default SyN was 0.7463, 0.7494 and 0.7323, in the table's order. hpkern's "
+    "defaults were chosen on hippocampi and on one pair each of OASIS and IBSR. On the "
+    "hippocampus crops, importing PyTorch is most of its time and memory."
+)
 
 
 class Pair(NamedTuple):
@@ -48,10 +54,13 @@ def pairs(data):
 
 
 def run_greedy(dataset, moving, fixed, labels, out):
-    from picsl_greedy import GreedyFloat3D  # faster than in double precision
+    from picsl_greedy import Greedy3D, GreedyFloat3D
+
+    # The float32 build, with half the memory traffic, fails on some of the crops.
+    build = Greedy3D if dataset == "hippocampus" else GreedyFloat3D
 
     def greedy(options):
-        GreedyFloat3D().execute(f"-threads {os.environ['OMP_NUM_THREADS']} -V 0 {options}")
+        build().execute(f"-threads {os.environ['OMP_NUM_THREADS']} -V 0 {options}")
 
     images = f"-i {fixed} {moving} -m WNCC 2x2x2"
     affine, field = "", f"{out}/field.nii.gz"

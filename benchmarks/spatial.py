@@ -12,7 +12,7 @@ from hpkern.bench.harness import measure
 METHOD = (
     "Forward and backward in float32, as medians of alternating turns. Fields are smooth and a few "
     "voxels long. `grid_sample` is given its identity grid ready made. Memory is the most that one "
-    "call allocates."
+    "call allocates; in warping and composing, hpkern's is only the result and the gradients."
 )
 PEERS = "grid_sample", "MONAI"
 
