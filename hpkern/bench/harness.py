@@ -19,6 +19,7 @@ import dataclasses
 import functools
 import itertools
 import math
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -47,6 +48,7 @@ class Contender:
         bytes_moved: The least it must read plus write, where that is known.
         prepare: Turns the comparison's inputs into its own (arrays, another layout), untimed.
         backend: The back end that hpkern's operations use inside `function`.
+        may_fail: A peer that cannot do every job. It is then left out, with a warning.
     """
 
     name: str
@@ -54,6 +56,7 @@ class Contender:
     bytes_moved: float | None = None
     prepare: Callable[..., Sequence[Any]] | None = None
     backend: str | None = None
+    may_fail: bool = False
 
     def selected(self) -> contextlib.AbstractContextManager[None]:
         return backends.use_backend(self.backend) if self.backend else contextlib.nullcontext()
@@ -141,7 +144,15 @@ def require_close(actual: Tensor, exact: Tensor, tolerance: float) -> None:
 def measure(comparison: Comparison, device: torch.device, seconds: float) -> list[Measurement]:
     """Check the result, then time the contenders in turns, for about `seconds` each."""
     inputs = comparison.checked_inputs()
-    timers = [_Timer(each, inputs, device, seconds) for each in comparison.contenders]
+    timers = []
+    for each in comparison.contenders:
+        try:
+            timers.append(_Timer(each, inputs, device, seconds))
+        except Exception as fault:
+            if not each.may_fail:
+                raise
+            cause = str(fault).partition("\n")[0]
+            warnings.warn(f"{each.name!r} fails, and is left out: {cause}", stacklevel=2)
     for round_index in range(_MAX_ROUNDS):
         for timer in timers:
             # A slow contender has fewer turns, spread over the same stretch of time.

@@ -18,6 +18,8 @@ from hpkern.nn.swap import swap_pooling
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
+_COMPILED = "stock, compiled"
+
 Form = Callable[[nn.Module], Callable[..., Any]]
 """Turns a copy of the stock model into a contender's."""
 
@@ -38,7 +40,9 @@ def comparisons(
         forms["stock, channels-last"] = channels_last
     if compiled:
         best_layout = forms.get("stock, channels-last", forms["stock"])
-        forms["stock, compiled"] = lambda model: torch.compile(best_layout(model), dynamic=False)
+        if len(network.shape) == 4:  # In 2D the compiler chooses the layout itself.
+            best_layout = forms["stock"]
+        forms[_COMPILED] = lambda model: torch.compile(best_layout(model), dynamic=False)
     with contextlib.suppress(ValueError):  # It has no pooling or strided convolution.
         _swapped(copy.deepcopy(stock))
         forms["BPCA"] = _swapped
@@ -53,7 +57,9 @@ def comparisons(
             functools.partial(_make_inputs, network, shape, training, device),
             functools.partial(_check, forms=forms, dtype=DTYPES[dtype]),
             [
-                Contender(name, run, prepare=functools.partial(_prepare, form))
+                Contender(
+                    name, run, prepare=functools.partial(_prepare, form), may_fail=name == _COMPILED
+                )
                 for name, form in forms.items()
             ],
             is_about_memory=True,

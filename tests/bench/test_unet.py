@@ -3,10 +3,12 @@
 import json
 
 import pytest
+import torch
 from torch import nn
 
 import hpkern
 from hpkern.bench import networks, unet
+from hpkern.bench.harness import measure
 from hpkern.cli.bench_unet import unet as command
 from tests.commands import invoke
 
@@ -54,6 +56,17 @@ def test_a_network_that_uses_view_and_nests_its_output():
     model, optimizer, x = training.contenders[0].prepare(*training.checked_inputs())
     training.contenders[0].function(model, optimizer, x)
     assert optimizer.state[model.conv.weight]["momentum_buffer"].any()
+
+
+def test_a_network_that_cannot_be_compiled_is_timed_without(monkeypatch):
+    def refuse(*_, **__):
+        raise RuntimeError("no C++ compiler\nand a long traceback")
+
+    monkeypatch.setattr("torch.compile", refuse)
+    _, inference = unet.comparisons(networks.Network("own", Awkward, (2, 2, 8, 8)), "cpu")
+    with pytest.warns(UserWarning, match=r"'stock, compiled' fails.*no C\+\+ compiler$"):
+        rows = measure(inference, torch.device("cpu"), 1e-3)
+    assert [row.name for row in rows] == ["accelerated", "stock"]
 
 
 def test_nothing_is_timed_if_the_outputs_differ(monkeypatch):
