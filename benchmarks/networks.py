@@ -59,7 +59,8 @@ def training():
     method = (
         "Forward, backward and an SGD update after `accelerate`, beside the stock network in eager "
         "mode, channels-last and, in float32, compiled; bfloat16 is autocast. Saved (for the "
-        "backward pass) and Peak are memory, as a share of that peer's."
+        "backward pass) and Peak are memory, as a share of that peer's. PyTorch fails to "
+        "compile the 2D network."
     )
     store("training", f"{COMMAND} training", method, rows)
 

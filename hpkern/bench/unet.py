@@ -40,8 +40,6 @@ def comparisons(
         forms["stock, channels-last"] = channels_last
     if compiled:
         best_layout = forms.get("stock, channels-last", forms["stock"])
-        if len(network.shape) == 4:  # In 2D the compiler chooses the layout itself.
-            best_layout = forms["stock"]
         forms[_COMPILED] = lambda model: torch.compile(best_layout(model), dynamic=False)
     with contextlib.suppress(ValueError):  # It has no pooling or strided convolution.
         _swapped(copy.deepcopy(stock))
