@@ -79,7 +79,7 @@ def test_uint8_is_within_one_level_at_any_strength(density, device):
     sigmas = torch.tensor([0.05, 0.2, 1, 3, 10, 100])[:, None]
     gain = sigmas * torch.empty(6, 3).uniform_(-1, 1)
     # With this shift, colours near mid-grey stay unclipped however large the gain is.
-    grey = HF.separate_stains(torch.full((3, 1, 1), 0.5), density).flatten()
+    grey = hpkern.reference.separate_stains(torch.full((3, 1, 1), 0.5), density).flatten()
     alpha = torch.cat([1 + gain, 1 + gain, torch.tensor([[1e6, -1e6, 0]])])
     beta = torch.cat([gain.roll(1, 1), -gain * grey, torch.tensor([[-1e4, 0, 1e4]])])
     images = levels(13, 3, 32, 32)
