@@ -48,6 +48,7 @@ nav:
       - volumes.md
       - images.md
       - departures.md
+      - results.md
   - Reference:
       - api.md
       - commands.md

@@ -36,12 +36,12 @@ RATES = {("vgg16.tv_in1k", "scratch"): "1e-2"}  # as tuned; every other arm pref
 SEEDS = (1, 2, 3)  # and Kather's folds
 HIPPOCAMPUS = "--data data/msd_hippocampus --repeats 5 --validations 4"
 STAIN = "stain-study --data data/monuseg --patch-size 32 --width 8 --batch-size 32 --repeats 1"
-# The stronger the jitter, the longer the training loss takes to level off.
+NORMALIZERS = "identity,grayscale,macenko,reinhard,lut,network"
+# With the steps of seed 1, whose training losses were still falling, and of seed 2.
 STAIN_PAIRS = {
-    "basic": "--steps 800 --augmentations basic "
-    "--normalizers identity,grayscale,macenko,reinhard,lut,network",
-    "light": "--steps 2000 --augmentations bc,hsv-light,hed-light --normalizers identity",
-    "strong": "--steps 5000 --augmentations hsv-strong,hed-strong --normalizers identity",
+    "basic": (f"--augmentations basic --normalizers {NORMALIZERS}", 800, 2000),
+    "light": ("--augmentations bc,hsv-light,hed-light --normalizers identity", 2000, 4000),
+    "strong": ("--augmentations hsv-strong,hed-strong --normalizers identity", 5000, 12000),
 }
 
 
@@ -68,9 +68,9 @@ EXPERIMENTS = {
         "--learning-rate 1e-2 --precision bf16"
     },
     "stain-study": {
-        f"{name}/seed{seed}": f"{STAIN} --learning-rate 3e-3 {flags} --seed {seed}"
-        for seed in SEEDS
-        for name, flags in STAIN_PAIRS.items()
+        f"{name}/seed{seed}": f"{STAIN} --learning-rate 3e-3 --steps {steps} {flags} --seed {seed}"
+        for name, (flags, *lengths) in STAIN_PAIRS.items()
+        for seed, steps in enumerate(lengths, start=1)
     },
     "transfer-tuning": {
         f"{backbone}/{start}": f"{transfer('tuning', backbone, start, '1e-3,1e-2')} --epochs 4"
