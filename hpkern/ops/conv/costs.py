@@ -43,7 +43,9 @@ def kernels_are_faster(
     """For the forward or the backward pass of a convolution that the kernels can take."""
     y_shape = checks.check_output_shape(x_shape, weight_shape, dtype, options)
     # One tap saves no arithmetic. It only spares PyTorch's fresh memory, or its slow half types.
-    if math.prod(weight_shape[2:]) == 1 and max(_values(x_shape), _values(y_shape)) < _NEVER_REUSED:
+    # oneDNN needs twice the memory for contiguous tensors, which it copies into its own layout.
+    allocated = max(_values(x_shape), _values(y_shape)) * (1 if channels_last else 2)
+    if math.prod(weight_shape[2:]) == 1 and allocated < _NEVER_REUSED:
         return _pytorch_speed(dtype) == 0
     source, target = (y_shape, x_shape) if backward else (x_shape, y_shape)
     transposed = options.transposed != backward

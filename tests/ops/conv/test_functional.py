@@ -169,7 +169,7 @@ def test_the_rule_keeps_the_kernels_for_where_they_win(shape, weight, expected):
     assert select_backend(x, weight, SAME, "auto") == expected
 
 
-@pytest.mark.parametrize(("side", "expected"), [(32, "reference"), (64, "auto")])
+@pytest.mark.parametrize(("side", "expected"), [(32, "reference"), (48, "auto")])
 def test_one_tap_goes_to_the_kernels_only_to_spare_fresh_memory(side, expected):
     x = torch.empty(2, 32, side, side, side, device="meta")
     weight, options = torch.empty(14, 32, 1, 1, 1, device="meta"), SAME._replace(padding=(0, 0, 0))
