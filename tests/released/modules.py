@@ -83,7 +83,7 @@ def _store_normalizers(folder):
         "network": stain.Network(width=2, steps=150).fit(template),
         "macenko-standard": stain.Macenko().fit(),
     }
-    for kind in stain.Macenko, stain.Reinhard, stain.LUT:
+    for kind in stain.Macenko, stain.Vahadane, stain.Reinhard, stain.LUT:
         name = kind.__name__.lower()
         normalizers[name] = kind().fit(template)
         normalizers[f"{name}-slide"] = kind().fit(template).fit_source(tiles)
