@@ -13,15 +13,15 @@ import torch
 from torch import Tensor
 
 from hpkern.ops.color.functional import gamut_weights
-from hpkern.stain.grid import EDGES, SQUARES, grid_of
+from hpkern.stain.grid import EDGES, SMALL_SQUARES, SQUARES, grid_of
 from hpkern.stain.ink import find_ink
-from hpkern.stain.staining import GLASS_LEVEL, Staining, glass_like
+from hpkern.stain.staining import GLASS_LEVEL, TISSUE_LEVEL, Staining, glass_like
 from hpkern.stain.tissue import GLASS_FILL, judge, measuring_backend
 
 # In levels. Glass is pale, and over a large area it has no more contrast than a camera's noise.
 _MAX_GLASS_RANGE, _MIN_GLASS_GREEN = 14, 165
 _MAX_GLASS_TINT, _MAX_GLASS_WARMTH = 28, 45
-_GLASS_AREAS = np.concatenate([SQUARES, EDGES]).T.copy()
+_GLASS_AREAS = np.concatenate([SQUARES, EDGES, SMALL_SQUARES]).T.copy()
 
 
 class Hidden(NamedTuple):
@@ -86,6 +86,8 @@ def flat_colours(grid: np.ndarray) -> np.ndarray:
     green = grid[1].take(_GLASS_AREAS)
     darkest = green.min(0)
     is_flat = (green.max(0) - darkest <= _MAX_GLASS_RANGE) & (darkest >= _MIN_GLASS_GREEN)
+    # A small area is more often a gap in tissue, so it counts only if it would enter a fit.
+    is_flat[-len(SMALL_SQUARES) :] &= darkest[-len(SMALL_SQUARES) :] < TISSUE_LEVEL
     return grid.reshape(3, -1).take(_GLASS_AREAS[:, is_flat], 1).sum(1).T / len(_GLASS_AREAS)
 
 

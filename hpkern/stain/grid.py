@@ -13,6 +13,10 @@ EDGES = np.array([np.rot90(_PLACES, turns)[0] for turns in range(4)])
 SQUARES = np.lib.stride_tricks.sliding_window_view(_PLACES, (15, 15))[::7, ::7, ::2, ::2]
 SQUARES = SQUARES.reshape(-1, SIDE)
 
+# Squares of half that side, all around the edge.
+_BLOCKS = _PLACES.reshape(8, 8, 8, 8).swapaxes(1, 2).reshape(8, 8, SIDE)
+SMALL_SQUARES = np.concatenate([np.rot90(_BLOCKS, turns)[0, 1:] for turns in range(4)])
+
 
 def grid_of(image: Tensor) -> np.ndarray:
     """(3, SIDE, SIDE) uint8 levels of a (3, H, W) image that is not empty."""

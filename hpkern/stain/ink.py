@@ -1,27 +1,25 @@
 """Finding translucent marker ink over H&E.
 
-Ink multiplies what lies under it, so nothing under it is bright. The shade at a place is the
-optical density of the brightest red, green and blue nearby. Dense tissue casts a shade too, but
-mainly in green, which both stains absorb. The shade of ink has an excess of red or blue. So has
-that of a nucleus or a red cell, but only ink keeps it up across a large connected region.
+Dense tissue casts a shade (see shade.py) as ink does, but mainly in green, which both stains
+absorb. The shade of ink has an excess of red or blue. So has that of a nucleus or a red cell, but
+only ink keeps it up across a large connected region. For ink without that excess, see strokes.py.
 """
 
 import functools
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from hpkern.stain.grid import EDGES, SIDE, dilated, enlarged, eroded, grid_of, regions
+from hpkern.stain.shade import RADIUS, SPREAD, Ink, ceiling_of, has_border, is_dim, shade_of
+from hpkern.stain.strokes import find_strokes
 
 # From a shade to its excess over the stains' own. The rows suit blue, black and red ink.
 _EXCESSES = np.array([[1, -0.55, 0], [0.4, -0.58, 0.6], [0, -0.65, 1]], np.float32)
-_MIN_SHADE = 0.25  # Of red or blue.
 _MIN_GLASS_GREEN = 0.8  # As a share of its brightest channel.
 _MIN_GLASS_LEVEL, _MAX_GLASS_NOISE = 150, 4
-_RADIUS = 2  # Of the square of grid points that count as nearby.
 
 # Ink has one of three excesses all along a stroke, over a blot, or along an edge of the image,
 # where there may be only a sliver of it. They lie just beyond 850 tiles of five H&E collections.
@@ -33,19 +31,12 @@ _SLIVER = np.array([0.3, 0.18, 0.25])
 # the excesses of tissue grow with this power of the ratio.
 _TILE_SIDE, _GROWTH = 150, 0.75
 
-# Beside its surest part, the same ink may be this much brighter, and have this share of the excess.
-_SPREAD, _MIN_SHARE = 1.1, 0.4
-_MIN_STEP = 1.2  # In brightness, at the ink's border. A lamp's fall-off has no border.
+_MIN_SHARE = 0.4  # Beside its surest part, the same ink may have this share of the excess.
+_TIP_LENGTH, _TIP_WIDTH = 4, RADIUS + 1
+_MAX_TAKEN = 0.5  # If more of a region is known ink, it is that ink, found by another colour.
 
 # With these, none of 1,900 tiles of real tissue and blood has any marker.
-_MARKER_STRICTNESS, _MAX_MARKER_RED = 1.7, 1.25
-
-
-class _Ink(NamedTuple):
-    """A mask of the grid, and the red, green and blue that nothing under the ink exceeds."""
-
-    mask: np.ndarray
-    ceiling: np.ndarray
+_MARKER_STRICTNESS, _MAX_MARKER_RED = (1.15, 1.7), 1.25
 
 
 def find_ink(image: Tensor, grid: np.ndarray, white: np.ndarray | None = None) -> Tensor | None:
@@ -55,7 +46,7 @@ def find_ink(image: Tensor, grid: np.ndarray, white: np.ndarray | None = None) -
         grid: The image's `grid_of`.
         white: The brightest red, green and blue of its slide. By default the image's own.
     """
-    return _mask(image, _inks(image, grid, white, 1))
+    return _mask(image, _inks(image, grid, white, (1, 1)))
 
 
 def find_marker(image: Tensor, white: np.ndarray | None = None) -> Tensor | None:
@@ -63,41 +54,51 @@ def find_marker(image: Tensor, white: np.ndarray | None = None) -> Tensor | None
 
     It takes only ink that is plain to see, and none that is red, as the blood in a vessel is.
     """
-    inks = _inks(image, grid_of(image), white, _MARKER_STRICTNESS) if image.numel() else []
+    if not image.numel():
+        return None
+    inks = _inks(image, grid_of(image), white, _MARKER_STRICTNESS)
     return _mask(image, [x for x in inks if x.ceiling[0] < _MAX_MARKER_RED * x.ceiling[1:].max()])
 
 
 def _inks(
-    image: Tensor, grid: np.ndarray, white: np.ndarray | None, strictness: float
-) -> list[_Ink]:
+    image: Tensor, grid: np.ndarray, white: np.ndarray | None, strictness: tuple[float, float]
+) -> list[Ink]:
+    """`strictness` multiplies the least jump of a stroke, and the least excess of other ink."""
     if min(image.shape[1:]) < SIDE:
         return []
     white = grid.reshape(3, -1).max(1) if white is None else white
     if white[1] < _MIN_GLASS_GREEN * white.max():  # There is no glass, and red is nearest to it.
         white = np.full(3, white.max())
-    strictness *= max(_TILE_SIDE / image[0].numel() ** 0.5, 1) ** _GROWTH
-    return [*_strokes_and_blots(grid, white, strictness), *_slivers(grid, white, strictness)]
+    growth = max(_TILE_SIDE / image[0].numel() ** 0.5, 1) ** _GROWTH
+    for_jump, for_excess = (growth * each for each in strictness)
+
+    # Strokes come first, because their outlines take in less of the dense tissue beside them.
+    brightest = dilated(grid, RADIUS)
+    inks, taken = [], np.zeros((SIDE, SIDE), bool)
+    for ink in find_strokes(grid, brightest, white, for_jump):
+        if taken[ink.mask].mean() < _MAX_TAKEN and not _is_dim_glass(grid[:, ink.mask]):
+            inks.append(ink)
+            taken |= ink.mask
+    inks += _excessive(grid, brightest, white, for_excess, taken)
+    return [*inks, *_slivers(grid, white, for_excess)]
 
 
-def _mask(image: Tensor, inks: list[_Ink]) -> Tensor | None:
+def _mask(image: Tensor, inks: list[Ink]) -> Tensor | None:
     if not inks:
         return None
     return functools.reduce(torch.logical_or, (_in_image(image, each) for each in inks))[None]
 
 
-def _is_dim(brightest: np.ndarray, white: np.ndarray) -> np.ndarray:
-    red, _, blue = (white * np.exp(-_MIN_SHADE)).astype(np.uint8)
-    return (brightest[0] < red) | (brightest[2] < blue)
-
-
 def _excesses(brightest: np.ndarray, white: np.ndarray) -> np.ndarray:
     """Of (3, ...) levels. They are 0 where there is hardly any shade."""
-    shade = np.log((white[:, None] + np.float32(1)) / (brightest.reshape(3, -1) + np.float32(1)))
-    return (_EXCESSES @ shade).reshape(brightest.shape) * _is_dim(brightest, white)
+    excesses = _EXCESSES @ shade_of(brightest, white)
+    return excesses.reshape(brightest.shape) * is_dim(brightest, white)
 
 
-def _strokes_and_blots(grid: np.ndarray, white: np.ndarray, strictness: float) -> Iterator[_Ink]:
-    brightest = dilated(grid, _RADIUS)
+def _excessive(
+    grid: np.ndarray, brightest: np.ndarray, white: np.ndarray, strictness: float, taken: np.ndarray
+) -> Iterator[Ink]:
+    """The strokes and blots that have an excess, apart from those that are `taken`."""
     # A quarter of the points is enough to tell that most images have none.
     is_weak = _excesses(brightest[:, ::2, ::2].copy(), white) > strictness * _STROKE[:, None, None]
     if np.count_nonzero(is_weak) < _MIN_LENGTH // 4:
@@ -112,12 +113,11 @@ def _strokes_and_blots(grid: np.ndarray, white: np.ndarray, strictness: float) -
             candidates.append((typical / low, surest, likely))
 
     # An ink may have several of the excesses. The clearest of them finds its outline best.
-    taken = np.zeros((SIDE, SIDE), bool)
     for _, surest, likely in sorted(candidates, key=lambda each: -each[0]):
-        if taken[surest].mean() < 0.5:
+        if taken[surest].mean() < _MAX_TAKEN:
             ink = _outline(brightest, surest, likely)
-            if _has_border(ink.mask, brightest):
-                taken |= ink.mask
+            if has_border(ink.mask, brightest):
+                taken = taken | ink.mask
                 yield ink
 
 
@@ -140,45 +140,38 @@ def _large_regions(weak: np.ndarray, strong: np.ndarray) -> Iterator[np.ndarray]
         yield from filter(is_large, (numbers == x for x in np.flatnonzero(sizes >= _MIN_LENGTH)))
 
 
-def _outline(brightest: np.ndarray, surest: np.ndarray, likely: np.ndarray) -> _Ink:
+def _outline(brightest: np.ndarray, surest: np.ndarray, likely: np.ndarray) -> Ink:
     """All that is connected to the surest points and no brighter than they, without small holes."""
-    ceiling = _SPREAD * np.quantile(brightest[:, surest], 0.95, axis=1)
+    ceiling = ceiling_of(brightest, surest)
     centres = likely & (brightest <= ceiling[:, None, None]).all(0)
-    numbers = regions(dilated(centres, _RADIUS))
+    numbers = regions(dilated(centres, RADIUS))
     mask = np.isin(numbers, np.unique(numbers[surest & centres]))
-    return _Ink(eroded(dilated(mask, _RADIUS + 1), _RADIUS + 1), ceiling)
+    return Ink(eroded(dilated(mask, RADIUS + 1), RADIUS + 1), ceiling)
 
 
-def _has_border(mask: np.ndarray, brightest: np.ndarray) -> bool:
-    """Whether red or blue jumps from just inside the mask to just outside, if that exists."""
-    inside = eroded(mask, _RADIUS) & ~eroded(mask, _RADIUS + 1)
-    outside = dilated(mask, _RADIUS + 1) & ~dilated(mask, _RADIUS)
-    if not (inside.any() and outside.any()):
-        return bool(mask.any())
-    under, beside = (np.median(brightest[::2, each], axis=1) for each in (inside, outside))
-    return bool((beside >= _MIN_STEP * under).any())
-
-
-def _slivers(grid: np.ndarray, white: np.ndarray, strictness: float) -> Iterator[_Ink]:
+def _slivers(grid: np.ndarray, white: np.ndarray, strictness: float) -> Iterator[Ink]:
     """Ink along an edge that is too narrow to hold a square of nearby points."""
     # Both halves of the edge must show it, or it could be the end of a stroke beside dark tissue.
     halves = grid.reshape(3, -1).take(EDGES, 1).reshape(3, len(EDGES), 2, -1).max(3)
-    if not _is_dim(halves, white).all(1).any():
+    if not is_dim(halves, white).all(1).any():
         return
     is_ink = _excesses(halves, white).min(2) > strictness * _SLIVER[:, None]
     for edge in np.flatnonzero(is_ink.any(0)).tolist():
-        ceiling, mask = _SPREAD * halves[:, edge].max(1), np.zeros((SIDE, SIDE), bool)
+        ceiling, mask = SPREAD * halves[:, edge].max(1), np.zeros((SIDE, SIDE), bool)
         # Turned so, the edge is the first row.
         rows, marks = (np.rot90(each, edge, (-2, -1)) for each in (grid, mask))
-        is_dark = (rows[:, : 2 * _RADIUS + 1] <= ceiling[:, None, None]).all((0, 2))
+        is_dark = (rows[:, : 2 * RADIUS + 1] <= ceiling[:, None, None]).all((0, 2))
         if not is_dark.all():
             marks[: is_dark.argmin()] = True
-            yield _Ink(mask, ceiling)
+            yield Ink(mask, ceiling)
 
 
-def _in_image(image: Tensor, ink: _Ink) -> Tensor:
+def _in_image(image: Tensor, ink: Ink) -> Tensor:
     """The ink's border lies between two grid points, and there each pixel's own colour decides."""
-    near = enlarged(dilated(ink.mask, 1), image)
+    # Where a stroke meets an edge aslant, its tip is too narrow to cast a shade.
+    tips = dilated(ink.mask, _TIP_LENGTH)
+    tips[_TIP_WIDTH:-_TIP_WIDTH, _TIP_WIDTH:-_TIP_WIDTH] = False
+    near = enlarged(dilated(ink.mask, 1) | tips, image)
     for channel, level in zip(image, ink.ceiling.clip(max=255).astype(int).tolist(), strict=True):
         near &= channel <= ((level + 0.5) / 255 if image.is_floating_point() else level)
     return near | enlarged(eroded(ink.mask, 1), image)

@@ -91,7 +91,7 @@ class MatchingNormalizer(Normalizer):
     ) -> tuple[np.ndarray, Staining, np.ndarray | None, Pool]:
         """The statistics, the staining, the colour of the glass if that is tinted, and the pool."""
         survey = Survey(stainings, role)
-        pools = {each: Pool(each, self.measured_pixels) for each in stainings}
+        pools = {each: Pool(each, self.measured_pixels, role) for each in stainings}
         for staining, image in survey.usable_images(batches_in(samples)):
             pools[staining].add(image)
         staining = survey.staining()

@@ -80,13 +80,17 @@ class Survey:
                 f"mostly blood; choose {names} tissue",
                 is_foreign=True,
             )
-        raise NoTissueError(
-            f"the {self.role} has no tissue: it is empty, or nearly all of its pixels are glass, "
-            "ink, black or transparent; choose a well-stained region"
-        )
+        raise _no_tissue(self.role)
 
     def tinted_glass(self, staining: Staining) -> np.ndarray | None:
         return artefacts.tinted_glass(self._flat, staining)
+
+
+def _no_tissue(role: str) -> NoTissueError:
+    return NoTissueError(
+        f"the {role} has no tissue: it is empty, or nearly all of its pixels are glass, ink, black "
+        "or transparent; choose a well-stained region"
+    )
 
 
 class Pool:
@@ -100,8 +104,8 @@ class Pool:
         has_marker: Whether `find_marker` finds any in the images.
     """
 
-    def __init__(self, staining: Staining, max_pixels: int) -> None:
-        self.staining, self.max_pixels = staining, max_pixels
+    def __init__(self, staining: Staining, max_pixels: int, role: str) -> None:
+        self.staining, self.max_pixels, self.role = staining, max_pixels, role
         self._waiting: list[Tensor] = []
         self._kept: list[Tensor] = []
         self.white, self.has_marker = np.zeros(3, np.uint8), False
@@ -117,6 +121,8 @@ class Pool:
 
     def sample(self) -> Sample:
         self._take_waiting()
+        if not self._kept:
+            raise _no_tissue(self.role)
         levels, is_tissue = torch.cat(self._kept, 2).split([3, 1], 1)
         return Sample(levels[:, :, None] / 255, is_tissue)
 
@@ -130,10 +136,13 @@ class Pool:
     def _blacken_ink(self) -> None:
         grids = [grid_of(image[0]) for image in self._waiting]
         self.white = np.max([self.white, *(each.max((1, 2)) for each in grids)], 0)
-        for image, grid in zip(self._waiting, grids, strict=True):
+        images, self._waiting = self._waiting, []
+        for image, grid in zip(images, grids, strict=True):
             if (ink := find_ink(image[0], grid, self.white)) is not None:
                 self.has_marker = self.has_marker or find_marker(image[0], self.white) is not None
-                image.masked_fill_(ink, 0)
+                if tissue.judge(image.masked_fill_(ink, 0), self.staining).blank[0]:
+                    continue  # Its pixels would count in a percentile, as no blank image's do.
+            self._waiting.append(image)
 
     def _keep(self, sample: Sample) -> None:
         parts = to_levels(sample.images), sample.tissue

@@ -11,10 +11,12 @@ from hpkern.bench.normalizers import tissue
 from hpkern.stain import grid
 from hpkern.stain.ink import find_ink, find_marker
 from hpkern.stain.restoration import TemplatePatches
-from tests.stain.images import distance, flat, mean_distance, read_images
+from hpkern.stain.strokes import find_strokes
+from tests.stain.images import distance, flat, glass, mean_distance, read_images
 from tests.stain.test_tissue import MATCHING, every_method, fitted, with_edge
 
 INKS = {"black": (0.4, 0.4, 0.4), "blue": (0.3, 0.4, 0.85), "red": (0.9, 0.35, 0.35)}
+STAIN_LIKE_INKS = {"purple": (0.5, 0.25, 0.7), "blue": (0.55, 0.65, 0.92), "red": (0.95, 0.6, 0.6)}
 PINK = (212, 190, 205)
 
 
@@ -67,6 +69,40 @@ def test_a_slides_map_spares_ink_even_where_it_covers_whole_tiles(kind, name):
     assert mean_distance(result[0] * ~where[0], marked[0] * ~where[0]) > 5
 
 
+def textured_tissue():
+    """Its nuclei are small beside a stroke, as in a real tile."""
+    return tissue((9, 56, 56)).view(3, 3, 3, 56, 56).permute(2, 0, 3, 1, 4).reshape(3, 168, 168)
+
+
+@pytest.mark.parametrize("kind", MATCHING)
+@pytest.mark.parametrize("transmitted", STAIN_LIKE_INKS.values(), ids=STAIN_LIKE_INKS)
+def test_a_stroke_in_the_colours_of_stains_is_neither_measured_nor_recoloured(kind, transmitted):
+    normalizer, image, where = fitted(kind), textured_tissue(), strokes(168)["band"]
+    marked = inked(image, where, transmitted)
+    result, expected = normalizer(marked), normalizer(image.masked_fill(where, 243))
+    assert mean_distance(result[:, ~where], expected[:, ~where]) < 3
+    assert mean_distance(result[:, where], marked[:, where]) < 1
+
+
+@pytest.mark.parametrize("kind", MATCHING)
+def test_purple_ink_on_a_slides_glass_and_tissue_is_neither_measured_nor_recoloured(kind):
+    image, where = textured_tissue(), torch.ones(3, 1, 168, 168, dtype=torch.bool)
+    where[0], where[1] = strokes(168)["band"], strokes(168)["ring"]
+    tiles = torch.cat([image[None], glass(2, 3, 168, 168)])
+    marked = inked(tiles, where, STAIN_LIKE_INKS["purple"])
+    result = fitted(kind).fit_source(marked)(marked)
+    expected = fitted(kind).fit_source(tiles.masked_fill(where, 243))(tiles)
+    assert mean_distance(result * where, marked * where) < 0.1
+    assert mean_distance(result[0] * ~where[0], expected[0] * ~where[0]) < 3
+    with pytest.raises(ValueError, match="the source has no tissue"):
+        fitted(kind).fit_source(marked[1:])
+
+
+def test_the_narrow_tips_of_a_slanting_stroke_are_ink():
+    where = torch.arange(256)[:, None] + torch.arange(256) < 115
+    assert ink_in(inked(flat((200, 130, 180), 256, 256, 5), where, INKS["black"]))[0, where].all()
+
+
 @pytest.mark.parametrize("colour", [(170, 170, 170), (225, 215, 180)])
 def test_dim_glass_beside_dense_tissue_is_not_ink(colour):
     assert ink_in(with_edge(tissue((1, 160, 160), strengths=(3, 2))[0], colour, 24)) is None
@@ -112,6 +148,16 @@ def test_pink_glass_is_neither_measured_nor_recoloured(kind):
     assert mean_distance(result[0], with_more_glass[..., 96:]) < 3 < mean_distance(result[0], edged)
 
 
+@every_method
+def test_a_small_corner_of_lilac_glass_is_neither_measured_nor_recoloured(kind):
+    normalizer, image = fitted(kind), tissue((1, 128, 128))[0]
+    where = torch.arange(128)[:, None] + torch.arange(128) < 48
+    marked = torch.where(where, flat((205, 190, 215), 128, 128), image)
+    result, expected = normalizer(marked), normalizer(image.masked_fill(where, 243))
+    assert mean_distance(result[:, ~where], expected[:, ~where]) < 3
+    assert mean_distance(result[:, where], marked[:, where]) < 0.1
+
+
 @pytest.mark.parametrize("kind", MATCHING)
 def test_a_slides_pink_glass_is_spared_wherever_the_tiles_are_cut(kind):
     slide = with_edge(tissue((1, 64, 192))[0], PINK, 70)
@@ -120,6 +166,14 @@ def test_a_slides_pink_glass_is_spared_wherever_the_tiles_are_cut(kind):
     result = normalizer(slide)
     assert mean_distance(result[..., :70], slide[..., :70]) < 0.1 < mean_distance(result, slide)
     assert torch.equal(torch.cat([normalizer(each) for each in slide.split(48, 2)], 2), result)
+
+
+def test_real_tissue_that_ends_in_a_straight_line_is_not_taken_for_ink(real_data):
+    images = read_images(real_data, "kather2016/tiles/0[124]*/*")[::3]
+    for image, other in zip(images, images[::-1], strict=True):
+        for beside in other, glass(*other.shape):
+            points = grid.grid_of(torch.where(torch.arange(150) < 50, image, beside))
+            assert not [*find_strokes(points, grid.dilated(points, 2), np.full(3, 245), 1)]
 
 
 def test_real_dense_tissue_is_not_taken_for_ink(real_data):
@@ -134,6 +188,7 @@ def test_real_dense_tissue_is_not_taken_for_ink(real_data):
 def test_real_tissue_hardly_moves_beside_translucent_ink(kind, real_data):
     template, *images = read_images(real_data, "monuseg/images/*")
     normalizer, where = kind().fit(template), strokes(384)["ring"]
-    for image, transmitted in zip(images[::8], INKS.values(), strict=False):
+    inks = [*INKS.values(), STAIN_LIKE_INKS["purple"]]
+    for image, transmitted in zip(images[::8], inks, strict=True):
         expected = normalizer(image.masked_fill(where, 243))[:, ~where]
         assert mean_distance(normalizer(inked(image, where, transmitted))[:, ~where], expected) < 3

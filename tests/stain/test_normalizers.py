@@ -256,7 +256,7 @@ def test_fit_takes_images_in_any_packaging(kind):
 
 
 def test_a_long_stream_is_pooled_evenly_in_bounded_memory():
-    pool = Pool(H_AND_E, 1000)
+    pool = Pool(H_AND_E, 1000, "source")
     for green in range(200):
         pool.add(flat((255, green, 255), 16, 16, noise=0)[None])
     colours = pool.sample().images
