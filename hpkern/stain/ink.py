@@ -14,7 +14,9 @@ from torch import Tensor
 
 from hpkern.stain.grid import EDGES, SIDE, dilated, enlarged, eroded, grid_of, regions
 from hpkern.stain.shade import RADIUS, SPREAD, Ink, ceiling_of, has_border, is_dim, shade_of
+from hpkern.stain.staining import H_AND_E
 from hpkern.stain.strokes import find_strokes
+from hpkern.stain.tissue import count
 
 # From a shade to its excess over the stains' own. The rows suit blue, black and red ink.
 _EXCESSES = np.array([[1, -0.55, 0], [0.4, -0.58, 0.6], [0, -0.65, 1]], np.float32)
@@ -35,8 +37,8 @@ _MIN_SHARE = 0.4  # Beside its surest part, the same ink may have this share of 
 _TIP_LENGTH, _TIP_WIDTH = 4, RADIUS + 1
 _MAX_TAKEN = 0.5  # If more of a region is known ink, it is that ink, found by another colour.
 
-# With these, none of 1,900 tiles of real tissue and blood has any marker.
-_MARKER_STRICTNESS, _MAX_MARKER_RED = (1.15, 1.7), 1.25
+# With these, none of 1,250 tiles of real tissue and blood has any marker.
+_MARKER_STRICTNESS, _MAX_MARKER_RED, _MIN_TISSUE_IN_RED = (1.15, 1.7), 1.25, 1 / 3
 
 
 def find_ink(image: Tensor, grid: np.ndarray, white: np.ndarray | None = None) -> Tensor | None:
@@ -46,26 +48,39 @@ def find_ink(image: Tensor, grid: np.ndarray, white: np.ndarray | None = None) -
         grid: The image's `grid_of`.
         white: The brightest red, green and blue of its slide. By default the image's own.
     """
-    return _mask(image, _inks(image, grid, white, (1, 1)))
+    strokes, others = _inks(image, grid, white, (1, 1))
+    return _mask(image, strokes + others)
 
 
 def find_marker(image: Tensor, white: np.ndarray | None = None) -> Tensor | None:
     """`find_ink` for a part of a slide, where a mistake would be a seam.
 
-    It takes only ink that is plain to see, and none that is red, as the blood in a vessel is.
+    It takes only ink that is plain to see. Red may be the blood in a vessel, so it must be a smooth
+    stroke, with colours that would otherwise pass for tissue.
     """
     if not image.numel():
         return None
-    inks = _inks(image, grid_of(image), white, _MARKER_STRICTNESS)
-    return _mask(image, [x for x in inks if x.ceiling[0] < _MAX_MARKER_RED * x.ceiling[1:].max()])
+    grid = grid_of(image)
+    strokes, others = _inks(image, grid, white, _MARKER_STRICTNESS)
+    inks = [each for each in strokes if not _is_red(each) or _passes_for_tissue(grid[:, each.mask])]
+    return _mask(image, inks + [each for each in others if not _is_red(each)])
+
+
+def _is_red(ink: Ink) -> bool:
+    return bool(ink.ceiling[0] >= _MAX_MARKER_RED * ink.ceiling[1:].max())
+
+
+def _passes_for_tissue(points: np.ndarray) -> bool:
+    inside = count(torch.from_numpy(points)[None, :, None], H_AND_E.tissue[None]).item()
+    return bool(inside >= _MIN_TISSUE_IN_RED * points.shape[1])
 
 
 def _inks(
     image: Tensor, grid: np.ndarray, white: np.ndarray | None, strictness: tuple[float, float]
-) -> list[Ink]:
-    """`strictness` multiplies the least jump of a stroke, and the least excess of other ink."""
+) -> tuple[list[Ink], list[Ink]]:
+    """Smooth strokes, and other ink. `strictness` multiplies their least jump and least excess."""
     if min(image.shape[1:]) < SIDE:
-        return []
+        return [], []
     white = grid.reshape(3, -1).max(1) if white is None else white
     if white[1] < _MIN_GLASS_GREEN * white.max():  # There is no glass, and red is nearest to it.
         white = np.full(3, white.max())
@@ -74,13 +89,13 @@ def _inks(
 
     # Strokes come first, because their outlines take in less of the dense tissue beside them.
     brightest = dilated(grid, RADIUS)
-    inks, taken = [], np.zeros((SIDE, SIDE), bool)
+    strokes, taken = [], np.zeros((SIDE, SIDE), bool)
     for ink in find_strokes(grid, brightest, white, for_jump):
         if taken[ink.mask].mean() < _MAX_TAKEN and not _is_dim_glass(grid[:, ink.mask]):
-            inks.append(ink)
+            strokes.append(ink)
             taken |= ink.mask
-    inks += _excessive(grid, brightest, white, for_excess, taken)
-    return [*inks, *_slivers(grid, white, for_excess)]
+    others = _excessive(grid, brightest, white, for_excess, taken)
+    return strokes, [*others, *_slivers(grid, white, for_excess)]
 
 
 def _mask(image: Tensor, inks: list[Ink]) -> Tensor | None:

@@ -16,7 +16,7 @@ _HUES = np.array([[1, -0.4, -0.6], [0.4, -0.55, 0.6], [-0.3, -0.5, 1], [0.3, 0.4
 _MIN_HUE = np.array([0.14, 0.09, 0.12, 0.16], np.float32)[:, None, None]  # Over the image's own.
 
 # The jump at a perfectly smooth border. With these, 1,250 real tiles have no ink except for blood.
-_MIN_JUMP = 0.17, 0.115, 0.14, 0.21
+_MIN_JUMP = np.array([0.17, 0.115, 0.14, 0.21], np.float32)
 _MIN_AREA, _MAX_ROUGHNESS = 220, 0.8
 
 _MIN_TEXTURE = 0.06  # By this share, tissue is darker in green than the brightest point nearby.
@@ -31,7 +31,7 @@ def find_strokes(
     # A ninth of the points is enough to tell that most images have none.
     few = brightest[:, 1::3, 1::3].copy()
     hues, own = _hues(few, white)
-    is_likely = (hues - own > _MIN_HUE) & is_dim(few, white)
+    is_likely = (hues - own > _MIN_JUMP[:, None, None]) & is_dim(few, white)
     is_likely[3] |= hues[3] > _MIN_PURPLE_ON_GLASS
     is_solid = is_likely[:, 1:] & is_likely[:, :-1]
     counts = (is_solid[..., 1:] & is_solid[..., :-1]).sum((1, 2))
@@ -67,7 +67,7 @@ def _hues(brightest: np.ndarray, white: np.ndarray) -> tuple[np.ndarray, np.ndar
 
 
 def _large(mask: np.ndarray) -> list[np.ndarray]:
-    if np.count_nonzero(mask) < _MIN_AREA:
+    if np.count_nonzero(eroded(mask, 1)) < _MIN_AREA / 2:  # Scattered nuclei are slow to number.
         return []
     numbers = regions(mask)
     return [numbers == each for each in np.flatnonzero(np.bincount(numbers[mask]) >= _MIN_AREA)]

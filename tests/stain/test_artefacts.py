@@ -85,6 +85,13 @@ def test_a_stroke_in_the_colours_of_stains_is_neither_measured_nor_recoloured(ki
 
 
 @pytest.mark.parametrize("kind", MATCHING)
+def test_a_slides_map_spares_a_red_stroke(kind):
+    where = strokes(168)["band"]
+    marked = inked(textured_tissue(), where, INKS["red"])
+    assert mean_distance(fitted(kind).fit_source(marked)(marked)[:, where], marked[:, where]) < 0.1
+
+
+@pytest.mark.parametrize("kind", MATCHING)
 def test_purple_ink_on_a_slides_glass_and_tissue_is_neither_measured_nor_recoloured(kind):
     image, where = textured_tissue(), torch.ones(3, 1, 168, 168, dtype=torch.bool)
     where[0], where[1] = strokes(168)["band"], strokes(168)["ring"]
