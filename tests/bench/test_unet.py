@@ -24,6 +24,8 @@ def test_a_users_own_network(tmp_path):
     assert result.exit_code == 0, result.output
     training, inference = json.loads(figures.read_text())["comparisons"].values()
     saved = {row["name"]: row["saved_bytes"] for row in training}
+    # Whether its `.view` allows channels-last depends on the kernels that PyTorch picks here.
+    saved.pop("stock, channels-last", None)
     assert list(saved) == ["accelerated", "stock", "BPCA", "BPCA, accelerated"]
     assert saved["accelerated"] < 0.6 * saved["stock"]
     assert all(row["saved_bytes"] == 0 for row in inference) and plot.exists()
