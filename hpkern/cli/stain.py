@@ -51,7 +51,7 @@ def jitter(
 ) -> None:
     """Write a contact sheet of images under light and strong HED jitter."""
     from hpkern._files import Outputs
-    from hpkern.data.images.files import AlikeImages, find_images
+    from hpkern.data.images import find_images, read_image
 
     paths, target = find_images(images), out / "jitter.png"
     if len(paths) > _MAX_SHEET_ROWS:
@@ -66,8 +66,7 @@ def jitter(
     from hpkern.stain.sheet import contact_sheet
 
     torch.manual_seed(seed)
-    sources = AlikeImages(paths)
-    named = ((path.name, sources.read(path)) for path in paths)
+    named = ((path.name, read_image(path)) for path in paths)
     sheet = contact_sheet(named, {"light": light, "strong": strong}, density, draws, size)
     outputs.write(target, sheet.save)
     typer.echo(f"Wrote {target}")
@@ -143,7 +142,6 @@ def normalize(
     from hpkern import stain
     from hpkern.bench.report import usable_device
     from hpkern.cli import stain_files
-    from hpkern.data.images.files import AlikeImages
     from hpkern.data.slides.finding import find_images_and_slides
     from hpkern.data.tensor_files import save_tensors
 
@@ -161,7 +159,6 @@ def normalize(
     batch.list_unused([*images, *(template or [])], inputs, "it is not an image or a slide")
     slides = {path: results[path] for path in paths if path in found.slides}
     pngs = {path: results[path][0] for path in paths if path not in slides}
-    sources = AlikeImages(found.images)  # Of all shards, so that their results agree.
 
     console = Console(stderr=True)
     with Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=console) as bar:
@@ -172,23 +169,20 @@ def normalize(
             options = {} if steps is None else {"steps": steps}
             normalizer = getattr(stain, _NORMALIZERS[method or "macenko"])(**options)
             fitting = bar.add_task("Fitting", total=None)
-            files = [*templates.images, *templates.slides]
-            tiles = stain_files.tiles_of(files, AlikeImages(templates.images), where)
+            tiles = stain_files.tiles_of([*templates.images, *templates.slides], templates, where)
             normalizer.fit(tiles if template else None)
             bar.remove_task(fitting)
         if one_slide is not None:
             measured = bar.track(results, description="Measuring")
-            tiles = stain_files.tiles_of(measured, sources, where, skip_bad=True)
+            tiles = stain_files.tiles_of(measured, found, where, skip_bad=True)
             normalizer.fit_source(tiles if one_slide else None)
         if save:
             outputs.write(save, functools.partial(save_tensors, normalizer.state_dict()))
-        outcomes = stain_files.normalize_files(normalizer, sources, pngs, where, outputs)
+        outcomes = stain_files.normalize_files(normalizer, pngs, where, outputs)
         done = list(bar.track(outcomes, len(pngs), description="Normalising")) if pngs else []
 
     if pngs:
         typer.echo(f"{type(normalizer).__name__}({normalizer.extra_repr()})")
-    if sources.bits:
-        typer.echo(f"16-bit images that state no depth were scaled from {sources.bits} bits.")
     if save:
         typer.echo(f"Wrote {save}")
     failures = stain_files.report(done, pngs, sheet, outputs) if pngs else 0

@@ -16,7 +16,7 @@ from torch import Tensor
 from hpkern._files import Outputs
 from hpkern.cli import batch
 from hpkern.cli.errors import describe
-from hpkern.data.images.files import AlikeImages
+from hpkern.data.images import read_image
 from hpkern.data.slides.finding import Found, stem_of
 from hpkern.data.tensor_files import load_tensors
 from hpkern.stain import tissue
@@ -67,23 +67,23 @@ def _refuse_inputs_in(out: Path, named: Sequence[Path], inputs: Sequence[Path]) 
             )
 
 
-def load_image(path: Path, images: AlikeImages, device: torch.device) -> Tensor:
-    return torch.from_numpy(images.read(path)).to(device).movedim(-1, 0)
+def load_image(path: Path, device: torch.device) -> Tensor:
+    return torch.from_numpy(read_image(path)).to(device).movedim(-1, 0)
 
 
 def tiles_of(
-    paths: Iterable[Path], images: AlikeImages, device: torch.device, skip_bad: bool = False
+    paths: Iterable[Path], found: Found, device: torch.device, skip_bad: bool = False
 ) -> Iterator[Tensor]:
     """Each image, and a sample of each slide. What `skip_bad` leaves out is listed in its turn."""
-    image_paths = set(images.paths)
+    slides = set(found.slides)
     for path in paths:
         try:
-            if path not in image_paths:
+            if path in slides:
                 from hpkern.cli.stain_slides import tissue_of
 
                 tiles = tissue_of(path, device)
             else:
-                tiles = [load_image(path, images, device)]
+                tiles = [load_image(path, device)]
         except Exception:
             if skip_bad:
                 continue
@@ -103,11 +103,7 @@ def load_normalizer(path: Path) -> Normalizer:
 
 
 def normalize_files(
-    normalizer: Normalizer,
-    images: AlikeImages,
-    targets: dict[Path, Path],
-    device: torch.device,
-    outputs: Outputs,
+    normalizer: Normalizer, targets: dict[Path, Path], device: torch.device, outputs: Outputs
 ) -> Iterator[Outcome]:
     """Yield each file's outcome, in order. A bad image is skipped, but a failed write raises.
 
@@ -118,7 +114,7 @@ def normalize_files(
 
     def process(source: Path) -> Outcome:
         try:
-            image = load_image(source, images, device)
+            image = load_image(source, device)
             with normalizer_lock:
                 result, is_unchanged = normalizer(image, return_blank=True)
             unchanged = _why_unchanged(normalizer, image) if is_unchanged else None

@@ -2,7 +2,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import tifffile
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -13,7 +12,6 @@ from hpkern.bench.normalizers import template, tissue
 from hpkern.cli import stain_files
 from hpkern.cli.stain_files import SHEET_NAME
 from hpkern.data.images import read_image
-from hpkern.data.images.files import AlikeImages
 from hpkern.data.slides.finding import find_images_and_slides
 from tests.commands import invoke
 from tests.stain.images import h_dab
@@ -100,7 +98,7 @@ def test_an_image_that_exhausts_memory_does_not_lose_the_rest(monkeypatch):
             raise MemoryError("cannot allocate")
         return read_image(path)
 
-    monkeypatch.setattr(AlikeImages, "read", staticmethod(read))
+    monkeypatch.setattr("hpkern.cli.stain_files.read_image", read)
     result = normalize("tiles --out out")
     assert result.exit_code == 1 and "x.JPG: cannot allocate" in result.stderr
     assert set(contents("out")) == {"a/x.png", "b/x.png", SHEET_NAME}
@@ -184,14 +182,3 @@ def test_a_network_is_trained_saved_and_loaded():
     assert normalize("tiles --out loaded --load network.pt").exit_code == 0
     assert contents("loaded") == contents("trained")
     assert not np.array_equal(read_image("loaded/a/x.png"), read_image("tiles/a/x.png"))
-
-
-@pytest.mark.parametrize("options", ["", "--shard 1/2"])
-def test_a_dim_16_bit_image_is_scaled_as_the_others_are(options):
-    bright = tissue((1, 40, 48))[0].movedim(0, -1).numpy()
-    Path("deep").mkdir()
-    for name, levels in ("a", bright // 5), ("b", bright):
-        tifffile.imwrite(f"deep/{name}.tif", levels.astype(np.uint16) * 16 + 3)
-    result = normalize(f"deep --out out --method grayscale {options}")
-    assert "scaled from 12 bits" in result.output
-    assert abs(read_image("out/a.png").mean() - bright.mean() / 5) < 5

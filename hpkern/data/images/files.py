@@ -2,8 +2,7 @@
 
 import contextlib
 import struct
-import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO
 
@@ -49,35 +48,6 @@ def read_image_and_bits(path: str | Path, bits: int | None = None) -> tuple[np.n
                 "scale it alike, and save it with 8 bits"
             )
         return _on_white(opened.picture(needed and (bits or needed))), needed
-
-
-class AlikeImages:
-    """Reads any of these files, with one depth for all the 16-bit images that state none.
-
-    Attributes:
-        bits: That depth. Finding it takes a pass over the files, so it waits for such an image.
-    """
-
-    def __init__(self, paths: Sequence[Path]) -> None:
-        self.paths, self._lock = paths, threading.Lock()
-        self.bits: int | None = None
-
-    def read(self, path: Path) -> np.ndarray:
-        bits = self.bits
-        image, needed = read_image_and_bits(path, bits)
-        if bits or not needed:
-            return image
-        with self._lock:
-            self.bits = self.bits or max(needed, *map(_bits_needed, self.paths))
-        return image if needed == self.bits else read_image(path, self.bits)
-
-
-def _bits_needed(path: Path) -> int:
-    # A file that cannot be read raises when its own turn comes.
-    with contextlib.suppress(OSError, ValueError, MemoryError), _opened(path) as opened:
-        if isinstance(opened, Raster):
-            return opened.bits_needed() or 0
-    return 0
 
 
 def _on_white(image: Image.Image) -> np.ndarray:
