@@ -7,11 +7,10 @@ Every later version must open these files and get the same results. When you rel
 from pathlib import Path
 
 ROOT = Path(__file__).parent
-RELEASES = sorted(ROOT.glob("*.*.*/"))
 
 
-def stored(pattern):
-    """The matching paths of all releases, as arguments for `pytest.mark.parametrize`."""
-    paths = [path for release in RELEASES for path in sorted(release.glob(pattern))]
+def stored(pattern, release="*.*.*"):
+    """The matching paths of the releases, as arguments for `pytest.mark.parametrize`."""
+    paths = sorted(ROOT.glob(f"{release}/{pattern}"))
     assert paths, f"no release has {pattern}"
     return {"argvalues": paths, "ids": [path.relative_to(ROOT).as_posix() for path in paths]}

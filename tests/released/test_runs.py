@@ -54,7 +54,7 @@ def distance(first, second):
     return torch.cat([(first[name] - second[name]).flatten() for name in names]).norm()
 
 
-@pytest.mark.parametrize("place", **stored("runs/transfer/"))
+@pytest.mark.parametrize("place", **stored("runs/transfer/", release="0.3.0"))
 def test_a_half_way_run_keeps_the_backbones_that_were_once_the_default(place, tmp_path):
     run = shutil.copytree(place / "half-way", tmp_path / "run")
     flags = runs.FLAGS["transfer"].replace(f"--backbones {tiny_resnet.NAME}", "")
