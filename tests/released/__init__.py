@@ -7,6 +7,7 @@ Every later version must open these files and get the same results. When you rel
 from pathlib import Path
 
 ROOT = Path(__file__).parent
+RELEASES = sorted(ROOT.glob("*.*.*/"))
 
 
 def stored(pattern, release="*.*.*"):
