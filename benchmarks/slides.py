@@ -141,8 +141,9 @@ TIMED = {
 TIMED_SIDE, MEMORY_SIDES = 40_000, (15_811, 50_000)
 METHOD = """\
 A real Aperio slide's JPEG tiles, repeated. Every contender uses all cores and writes JPEG at the \
-same quality with the same levels. Each ran once, as a whole process with its imports and its fit. \
-The last two rows measure only peak resident memory, on slides whose areas differ tenfold."""
+same quality with the same levels. Each ran once, as a whole process with its imports and its fit, \
+and `stain normalize`'s ratio has varied from 1.2 to 1.4. The last two rows measure only peak \
+resident memory, on slides whose areas differ tenfold."""
 
 
 def run(name, slide):

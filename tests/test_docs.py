@@ -4,6 +4,7 @@ import pytest
 import timm
 
 import hpkern
+from benchmarks import stored
 from hpkern.data import slides
 from tests.native_build import ROOT
 
@@ -34,3 +35,7 @@ def test_the_reference_lists_every_public_name():
     public = {*hpkern.__all__, *hpkern.functional.__all__, *hpkern.stain.__all__}
     public |= {*hpkern.registration.__all__, *slides.__all__}
     assert set(listed) == public - {"functional", "reference", "registration", "stain"}
+
+
+def test_the_speed_page_shows_the_stored_figures():
+    assert stored.PAGE.read_text() == stored.page(), "run python -m benchmarks.stored"
