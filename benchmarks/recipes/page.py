@@ -84,34 +84,31 @@ def pools(experiment, shift_form):
 
 
 def stain_study():
-    """A pair's figures come from its last and longest training."""
-    runs, shorter = {}, {}
-    for name, run in sorted(read("stain-study").items()):
+    """Seed 1's trainings, and then the longer ones of seed 2."""
+    runs = sorted(read("stain-study").items(), key=lambda item: item[0][-1])
+    aucs, rows = {}, []
+    for _, run in runs:
         for pair, by_site in run["aucs"].items():
-            runs[pair] = run
-            if name.endswith("seed1"):
-                shorter[pair] = fmean(by_site)
-    aucs, rows = {pair: np.array(run["aucs"][pair]) for pair, run in runs.items()}, []
-    for pair, run in runs.items():
-        baseline = "bc+identity" if pair.startswith(("hsv", "hed")) else "basic+identity"
-        training = run["trainings"][name := f"{pair}/repeat1"]
-        rows.append(
-            [
-                pair,
-                str(training["steps"]),
-                f"{training['last_loss']:.2f}",
-                f"{aucs[pair].mean():.3f} ({shorter[pair]:.3f})",
-                interval(t_interval(aucs[pair] - aucs[baseline])) if pair != baseline else "",
-                run["problems"].get(name, ""),
-            ]
-        )
+            aucs[pair] = np.array(by_site)
+            baseline = "bc+identity" if pair.startswith(("hsv", "hed")) else "basic+identity"
+            training = run["trainings"][name := f"{pair}/repeat1"]
+            rows.append(
+                [
+                    pair,
+                    str(training["steps"]),
+                    f"{training['last_loss']:.2f}",
+                    f"{aucs[pair].mean():.3f}",
+                    interval(t_interval(aucs[pair] - aucs[baseline])) if pair != baseline else "",
+                    run["problems"].get(name, ""),
+                ]
+            )
     return table(["Pair", "Steps", "Loss", "AUC", "Gain, over sites", "Warning"], rows)
 
 
 def tuned(experiment, *names):
     """The lowest validation error of each of these runs."""
     runs = read(f"{experiment}-tuning")
-    return ", ".join(f"{min(runs[name]['errors'].values()):.2f}" for name in names)
+    return " and ".join(f"{min(runs[name]['errors'].values()):.2f}" for name in names)
 
 
 def splitters():

@@ -84,6 +84,7 @@ EXPERIMENTS = {
         for fold in SEEDS
         for backbone, start in ARMS
     },
+    "cam-audit": {"glas": "cam-audit --data data/glas --gallery 0"},
     "cam-audit-tuning": {
         weights: f"cam-audit --data tuning.csv --backbone {weights} --size 150 --gallery 0"
         for weights in ("resnet50.a1_in1k", "resnet50.tv_in1k")
