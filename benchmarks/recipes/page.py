@@ -54,7 +54,7 @@ def classifiers(experiment):
             [
                 name.replace(".tv_in1k/", " "),
                 ", ".join(f"{run['accuracy']:.2f}" for run in runs),
-                f"{fmean(run['auc'] for run in runs):.3f}",
+                ", ".join(f"{run['auc']:.3f}" for run in runs),
                 "/".join(
                     f"{fmean(t[key] for t in trainings):.0f}" for key in ("best_step", "steps")
                 ),
