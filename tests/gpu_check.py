@@ -23,6 +23,7 @@ HPKERN = (sys.executable, "-m", "hpkern")
 # What `hpkern bench` is given besides the device.
 VOLUMES = "--shape 1x32x160x192x224 --shape 2x32x128x128x128 --dtype float32 --dtype bfloat16"
 BENCHMARKS = {
+    "unet": "unet BasicUNet --shape 2x1x128x128x128 --dtype bfloat16",  # needs MONAI
     "pool": f"pool {VOLUMES}",
     "pool-modes": f"pool {VOLUMES} --mode running --mode unpool --no-reference",
     "pool-passes": f"pool {VOLUMES} --mode passes --layout contiguous --layout channels-last",

@@ -80,5 +80,8 @@ def _describe_missing(error: ModuleNotFoundError) -> str:
     module = (error.name or "").partition(".")[0]
     for extra, modules in EXTRAS.items():
         if module in modules:
-            return f'{module} is not installed. Install the {extra} extra: pip install ".[{extra}]"'
+            return (
+                f'{module} is not installed. Install the {extra} extra: pip install ".[{extra}]" '
+                "in a clone, or with a wheel's name in place of the dot"
+            )
     return str(error)
