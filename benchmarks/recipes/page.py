@@ -21,9 +21,9 @@ def read(experiment):
 
 
 def by_arm(experiment):
-    """The runs named ARM/foldN or ARM/seedN, by ARM."""
+    """The runs named ARM/foldN or ARM/seedN, by ARM and in the order of N."""
     arms = defaultdict(list)
-    for name, run in read(experiment).items():
+    for name, run in sorted(read(experiment).items(), key=lambda item: item[0].split("/")[-1]):
         arms[name.rpartition("/")[0]].append(run)
     return arms
 
