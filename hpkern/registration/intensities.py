@@ -8,13 +8,14 @@ from torch import Tensor
 
 from hpkern._hounsfield import LOWEST_HOUNSFIELD, is_hounsfield, sample_of
 from hpkern.ops.spatial.functional import gaussian_smooth
-from hpkern.registration.images import Image, homogeneous, nonzero_box
+from hpkern.registration.images import Image, homogeneous, nonzero_box, voxel_size_for
 
 _CLIPPED_PERCENT = 0.5
 _AIR, _DENSEST_AIR = -1000.0, -900  # Hounsfield units
 _NEAR = 0.05  # of the range of intensities
 _MARGIN = 0.04  # of each side, around the foreground
 _SHORT_ROW = 24  # voxels
+_COARSE_VOXELS = 32**3
 _INPAINTING_SIGMA = 2  # voxels
 
 
@@ -66,6 +67,12 @@ class Scan:
         """Where there is something to register."""
         shown = (self.image.values - self.background).abs_() > _NEAR
         return shown if self.mask is None else shown & (self.mask.values > 0.5)
+
+    def coarse_foreground(self) -> Image:
+        """The foreground on a small grid, which is enough to measure its size and place."""
+        shape, affine = self.image.regridded(voxel_size_for(self.image, _COARSE_VOXELS))
+        shown = self.image.with_values(self.foreground()).resampled(shape, affine)
+        return shown.with_values(shown.values > 0.5)
 
     def empty(self) -> Tensor:
         """Where it holds its background without any noise."""

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hpkern.registration.images import Image, homogeneous, voxel_size_for
+from hpkern.registration.images import Image, homogeneous
 from hpkern.registration.intensities import Scan
 from hpkern.registration.similarity import local_variance
 
@@ -62,9 +62,8 @@ def size_ratio(first: Scan, second: Scan) -> float:
 
 def _radii(scan: Scan) -> np.ndarray:
     """The foreground's standard deviations along its principal axes, of which a slice has two."""
-    shape, affine = scan.image.regridded(voxel_size_for(scan.image, 32**3))
-    shown = scan.image.with_values(scan.foreground()).resampled(shape, affine).values > 0.5
-    points = shown.nonzero().numpy(force=True) @ affine[:3, :3].T
+    shown = scan.coarse_foreground()
+    points = shown.values.nonzero().numpy(force=True) @ shown.affine[:3, :3].T
     if len(points) < 2:
         return np.empty(0)
     variances = np.linalg.eigvalsh(np.cov(points.T))

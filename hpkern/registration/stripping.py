@@ -6,10 +6,8 @@ scan's scalp.
 
 import numpy as np
 
-from hpkern.registration.images import voxel_size_for
 from hpkern.registration.intensities import Scan
 
-_SAMPLES = 32**3
 _MOST_UNMATCHED = 0.25  # two people's aligned brains leave under 0.1
 
 
@@ -28,7 +26,6 @@ def _unmatched(scan: Scan, other: Scan, matrix: np.ndarray) -> float:
     """The share of the other's foreground at which it is empty. `matrix` leads from the other."""
     if scan.mask is not None:
         return 0
-    shape, affine = other.image.regridded(voxel_size_for(other.image, _SAMPLES))
-    shown = other.image.with_values(other.foreground()).resampled(shape, affine).values > 0.5
-    empty = scan.image.with_values(scan.empty()).resampled(shape, matrix @ affine, 0.0).values > 0.5
-    return float((shown & empty).sum() / shown.sum().clamp(min=1))
+    shown = other.coarse_foreground()
+    empty = scan.image.with_values(scan.empty()).resampled(shown.shape, matrix @ shown.affine, 0.0)
+    return float((shown.values & (empty.values > 0.5)).sum() / shown.values.sum().clamp(min=1))

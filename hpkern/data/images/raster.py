@@ -35,7 +35,7 @@ class Raster(NamedTuple):
         """The fewest bits that hold its values, where neither the file nor they tell the depth."""
         if self.bits or self.colours.dtype.kind not in "iu" or self.colours.dtype == np.uint8:
             return None
-        return None if _is_widened(self.colours) else bits_in_use(self.colours, self._depths)
+        return _camera_bits(self.colours, self._depths)
 
     @property
     def _depths(self) -> tuple[int, ...]:
@@ -104,19 +104,13 @@ def bits_in_use(values: np.ndarray, depths: tuple[int, ...] = _CAMERA_BITS) -> i
 
     These are the fewest that hold all but a few pixels, since hot pixels may be at any level.
     """
-    if _is_widened(values):
-        return 16
-    lit, hot = _lit_pixels(values)
-    return next((each for each in depths if np.count_nonzero(lit >= 2**each) <= hot), 16)
+    return _camera_bits(values, depths) or 16
 
 
-def _is_widened(values: np.ndarray) -> bool:
-    """Software widens 8 bits to 16 by a factor of 256 or 257, however dark the picture is."""
-    lit, hot = _lit_pixels(values)
-    return len(lit) > 2 * hot and any(np.count_nonzero(lit % step) <= hot for step in (256, 257))
-
-
-def _lit_pixels(values: np.ndarray) -> tuple[np.ndarray, int]:
-    """The brightest channel of each pixel that is not black, and how many of them may be hot."""
+def _camera_bits(values: np.ndarray, depths: tuple[int, ...]) -> int | None:
+    """None if software widened 8 bits by 256 or 257, which shows however dark the picture is."""
     brightest = values.max(axis=2).astype(np.int32)
-    return brightest[brightest > 0], max(1, int(_HOT_SHARE * brightest.size))
+    lit, hot = brightest[brightest > 0], max(1, int(_HOT_SHARE * brightest.size))
+    if len(lit) > 2 * hot and any(np.count_nonzero(lit % step) <= hot for step in (256, 257)):
+        return None
+    return next((each for each in depths if np.count_nonzero(lit >= 2**each) <= hot), 16)
