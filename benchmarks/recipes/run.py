@@ -34,7 +34,7 @@ SIZES = {"vgg16.tv_in1k": 48, "inception_v3.tv_in1k": 75, "resnet50.tv_in1k": 48
 ARMS = [(backbone, start) for backbone in SIZES for start in ("scratch", "pretrained")]
 RATES = {("vgg16.tv_in1k", "scratch"): "1e-2"}  # as tuned; every other arm prefers 1e-3
 SEEDS = (1, 2, 3)  # and Kather's folds
-HIPPOCAMPUS = "--data data/msd_hippocampus --repeats 5 --validations 4"
+HIPPOCAMPUS = "--data data/msd_hippocampus --repeats 5"
 STAIN = "stain-study --data data/monuseg --patch-size 32 --width 8 --batch-size 32 --repeats 1"
 NORMALIZERS = "identity,grayscale,macenko,reinhard,lut,network"
 # With the steps of seed 1, whose training losses were still falling, and of seed 2.
@@ -60,13 +60,8 @@ def mvt_ofml(table, model, rate, steps, weights="resnet18.a1_in1k"):
 
 
 EXPERIMENTS = {
-    "registration": {
-        "pools": f"registration {HIPPOCAMPUS} --variant max,avg,bpca --width 16 --steps 600"
-    },
-    "segmentation": {
-        "pools": f"segmentation {HIPPOCAMPUS} --pool max,avg,bpca --width 8 --patch 32 --steps 600 "
-        "--learning-rate 1e-2 --precision bf16"
-    },
+    "registration": {"pools": f"registration {HIPPOCAMPUS} --variant max,avg,bpca --width 16"},
+    "segmentation": {"pools": f"segmentation {HIPPOCAMPUS} --pool max,avg,bpca"},
     "stain-study": {
         f"{name}/seed{seed}": f"{STAIN} --learning-rate 3e-3 --steps {steps} {flags} --seed {seed}"
         for name, (flags, *lengths) in STAIN_PAIRS.items()
