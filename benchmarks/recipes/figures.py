@@ -3,6 +3,8 @@
 import json
 from statistics import fmean
 
+import numpy as np
+
 from benchmarks.recipes import shifts
 
 
@@ -58,13 +60,9 @@ def cam_audit(results, run):
 
 
 def stain_study(results, run):
-    """Each run has one repeat, so these are its test sites' AUCs."""
-    return {
-        "aucs": {
-            name: [round(auc, 4) for auc in pair["auc"][0]]
-            for name, pair in results["pairs"].items()
-        }
-    }
+    """For each pair, the AUC of each repeat at each site."""
+    aucs = {name: np.round(pair["auc"], 4).tolist() for name, pair in results["pairs"].items()}
+    return {"sites": results["data"]["test_sites"], "aucs": aucs}
 
 
 def segmentation(results, run):
@@ -103,6 +101,7 @@ TESTS = {
     "registration": registration,
 }
 TUNING = {
+    "stain-study": stain_study,  # whose table holds the validation sites in place of the test sites
     "transfer": lambda results, _: {
         "errors": {f"{each['rate']:g}": each["error"] for each in only_trial(results)["tried"]}
     },

@@ -35,14 +35,13 @@ ARMS = [(backbone, start) for backbone in SIZES for start in ("scratch", "pretra
 RATES = {("vgg16.tv_in1k", "scratch"): "1e-2"}  # as tuned; every other arm prefers 1e-3
 SEEDS = (1, 2, 3)  # and Kather's folds
 HIPPOCAMPUS = "--data data/msd_hippocampus --repeats 5"
-STAIN = "stain-study --data data/monuseg --patch-size 32 --width 8 --batch-size 32 --repeats 1"
-NORMALIZERS = "identity,grayscale,macenko,reinhard,lut,network"
-# With the steps of seed 1, whose training losses were still falling, and of seed 2.
-STAIN_PAIRS = {
-    "basic": (f"--augmentations basic --normalizers {NORMALIZERS}", 800, 2000),
-    "light": ("--augmentations bc,hsv-light,hed-light --normalizers identity", 2000, 4000),
-    "strong": ("--augmentations hsv-strong,hed-strong --normalizers identity", 5000, 12000),
-}
+
+# Site G9 trains. Every fourth of the other sites validates, and the rest are the test.
+MONUSEG_TRAIN, MONUSEG_VALIDATION = "G9", ("18", "44", "AO", "E2", "GL", "KB")
+STAIN = f"stain-study --train-sites {MONUSEG_TRAIN} --patch-size 32 --batch-size 32"
+NORMALIZERS = ("identity", "grayscale", "macenko", "reinhard", "lut", "network")
+GROUPS = ("bc", "hsv-light", "hed-light", "hsv-strong", "hed-strong")
+STAIN_PAIRS = [f"basic+{each}" for each in NORMALIZERS] + [f"{each}+identity" for each in GROUPS]
 
 
 def transfer(table, backbone, start, rates):
@@ -61,11 +60,17 @@ def mvt_ofml(table, model, rate, steps, weights="resnet18.a1_in1k"):
 
 EXPERIMENTS = {
     "registration": {"pools": f"registration {HIPPOCAMPUS} --variant max,avg,bpca --width 16"},
-    "segmentation": {"pools": f"segmentation {HIPPOCAMPUS} --pool max,avg,bpca"},
+    "segmentation": {
+        "pools": f"segmentation {HIPPOCAMPUS} --pool max,avg,bpca --patch 32 --steps 1500"
+    },
+    "stain-study-tuning": {
+        rate: f"{STAIN} --data monuseg-tuning.csv --pairs bc+identity,hed-strong+identity "
+        f"--repeats 1 --learning-rate {rate}"
+        for rate in ("3e-4", "1e-3", "1e-2")
+    },
     "stain-study": {
-        f"{name}/seed{seed}": f"{STAIN} --learning-rate 3e-3 --steps {steps} {flags} --seed {seed}"
-        for name, (flags, *lengths) in STAIN_PAIRS.items()
-        for seed, steps in enumerate(lengths, start=1)
+        "monuseg": f"{STAIN} --data monuseg-test.csv --pairs {','.join(STAIN_PAIRS)} --width 8 "
+        "--steps 6000"
     },
     "transfer-tuning": {
         f"{backbone}/{start}": f"{transfer('tuning', backbone, start, '1e-3,1e-2')} --epochs 4"
@@ -109,6 +114,17 @@ def write_kather_tables():
         write_csv(Path(f"{name}.csv"), ("path", "label", "group", "split"), rows)
 
 
+def write_monuseg_tables():
+    images = find_records(Path("data/monuseg"))[0]
+    for name, validates in {"tuning": True, "test": False}.items():
+        rows = [
+            (each.path, each.mask, each.group, each.site)
+            for each in images
+            if each.site == MONUSEG_TRAIN or (each.site in MONUSEG_VALIDATION) == validates
+        ]
+        write_csv(Path(f"monuseg-{name}.csv"), ("path", "mask", "group", "site"), rows)
+
+
 def provenance():
     commit = subprocess.check_output(["git", "rev-parse", "--short", "HEAD"], cwd=ROOT, text=True)
     return {"commit": commit.strip(), "machine": machine(torch.device("cpu"))}
@@ -148,6 +164,7 @@ def main(data, work, *patterns):
         if not Path("data").exists():
             Path("data").symlink_to(data)
         write_kather_tables()
+        write_monuseg_tables()
         for experiment, runs in EXPERIMENTS.items():
             for name in runs:
                 if is_wanted(f"{experiment}/{name}"):
