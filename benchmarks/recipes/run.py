@@ -51,6 +51,10 @@ def transfer(table, backbone, start, rates):
     )
 
 
+def stain_tuning(pairs, rate="1e-3"):
+    return f"{STAIN} --data monuseg-tuning.csv --pairs {pairs} --repeats 1 --learning-rate {rate}"
+
+
 def mvt_ofml(table, model, rate, steps, weights="resnet18.a1_in1k"):
     return (
         f"mvt-ofml --data {table}.csv --preset quick --backbone {weights} --ablation {model} "
@@ -64,9 +68,14 @@ EXPERIMENTS = {
         "pools": f"segmentation {HIPPOCAMPUS} --pool max,avg,bpca --patch 32 --steps 1500"
     },
     "stain-study-tuning": {
-        rate: f"{STAIN} --data monuseg-tuning.csv --pairs bc+identity,hed-strong+identity "
-        f"--repeats 1 --learning-rate {rate}"
-        for rate in ("3e-4", "1e-3", "1e-2")
+        **{
+            rate: stain_tuning("bc+identity,hed-strong+identity", rate)
+            for rate in ("3e-4", "1e-3", "1e-2")
+        },
+        **{
+            f"steps{steps}": f"{stain_tuning('hed-strong+identity')} --width 8 --steps {steps}"
+            for steps in (6000, 12000)
+        },
     },
     "stain-study": {
         "monuseg": f"{STAIN} --data monuseg-test.csv --pairs {','.join(STAIN_PAIRS)} --width 8 "
