@@ -69,9 +69,9 @@ EXPERIMENTS = {
     },
     "stain-study-tuning": {
         **{
-            rate: stain_tuning("bc+identity,hed-strong+identity", rate)
-            for rate in ("3e-4", "1e-3", "1e-2")
+            rate: stain_tuning("bc+identity,hed-strong+identity", rate) for rate in ("3e-4", "1e-3")
         },
+        "1e-2": stain_tuning("hed-strong+identity", "1e-2"),
         **{
             f"steps{steps}": f"{stain_tuning('hed-strong+identity')} --width 8 --steps {steps}"
             for steps in (6000, 12000)
@@ -79,7 +79,7 @@ EXPERIMENTS = {
     },
     "stain-study": {
         "monuseg": f"{STAIN} --data monuseg-test.csv --pairs {','.join(STAIN_PAIRS)} --width 8 "
-        "--steps 6000"
+        "--steps 6000 --learning-rate 1e-3 --repeats 1"
     },
     "transfer-tuning": {
         f"{backbone}/{start}": f"{transfer('tuning', backbone, start, '1e-3,1e-2')} --epochs 4"
