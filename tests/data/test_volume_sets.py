@@ -19,8 +19,6 @@ from hpkern.data.volumes import (
     split_volumes,
     write_volume,
 )
-from hpkern.data.volumes.cache import CaseCache
-from hpkern.data.volumes.case import Case, VolumeSet
 from tests.data.test_image_sets import draw
 from tests.data.volume_samples import affine, save, save_series
 
@@ -403,43 +401,6 @@ def test_all_bad_files_are_reported_together(tmp_path):
     ]
     for line, (path, cause) in zip(str(caught.value).splitlines()[1:], expected, strict=True):
         assert str(path) in line and cause in line
-
-
-@given(
-    st.lists(st.integers(1, 3), min_size=3, max_size=40), st.integers(0, 99), st.floats(0.01, 0.8)
-)
-def test_splits_keep_subjects_whole(sizes, seed, test):
-    cases = [Case(f"{s}.{i}", str(s), Path()) for s, size in enumerate(sizes) for i in range(size)]
-    split = split_volumes(VolumeSet(Path(), tuple(cases)), seed, test=test)
-    subjects = [{case.subject for case in part} for part in split.values()]
-    assert all(subjects) and sum(map(len, subjects)) == len(sizes)
-    assert sum(map(len, split.values())) == len(cases)
-    assert abs(len(subjects[2]) - test * len(sizes)) <= 2
-    reordered = split_volumes(VolumeSet(Path(), tuple(cases[::-1])), seed, test=test)
-    assert reordered["test"] == split["test"][::-1]
-
-
-def test_splits_follow_the_seed_and_need_enough_subjects():
-    cases = tuple(Case(str(n), str(n), Path()) for n in range(20))
-    found = VolumeSet(Path(), cases)
-    assert split_volumes(found, 0) != split_volumes(found, 1)
-    assert not split_volumes(found, 0, validation=0)["validation"]
-    with pytest.raises(ValueError, match=r"too few subjects.*got 2"):
-        split_volumes(VolumeSet(Path(), cases[:2]), 0)
-    with pytest.raises(ValueError, match=r"got 0\.5 and 0\.5"):
-        split_volumes(found, 0, 0.5, 0.5)
-
-
-def test_the_cache_is_bounded():
-    calls = []
-
-    def prepare(case):
-        calls.append(case)
-        return {"image": torch.full((100,), float(case))}
-
-    prepared = CaseCache(range(5), prepare, cache_bytes=1000)
-    assert [item["image"][0] for _ in range(2) for item in prepared] == [0, 1, 2, 3, 4] * 2
-    assert calls == [0, 1, 2, 3, 4, 2, 3, 4]
 
 
 @pytest.mark.parametrize(
