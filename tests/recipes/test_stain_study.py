@@ -19,7 +19,7 @@ from hpkern.recipes.stain_study import scoring
 from hpkern.recipes.stain_study.normalizing import Normalizers
 from hpkern.recipes.stain_study.settings import Pair, Settings
 from hpkern.recipes.stain_study.sites import Sites
-from hpkern.recipes.stain_study.train import train
+from hpkern.recipes.stain_study.train import PatchTask, train
 from tests.commands import invoke
 
 # The run that the tests share is made before this applies, so its plots are drawn.
@@ -300,3 +300,11 @@ def test_too_little_temporary_space_is_refused_at_the_start(data, tmp_path, monk
         train(settings(data), tmp_path / "run")
     assert not (tmp_path / "run").exists()
     assert Sites(settings(data, pairs="basic+macenko")).normalized_bytes == one_copy
+
+
+@pytest.mark.parametrize(
+    ("run_format", "given", "rate"), [(2, None, 1e-3), (1, None, 1e-2), (1, 0.5, 0.5)]
+)
+def test_a_run_keeps_the_default_rate_that_it_began_with(run_format, given, rate):
+    task = PatchTask(Settings(width=1, learning_rate=given), 2, run_format=run_format)
+    assert task.optimizer().defaults["lr"] == rate

@@ -105,8 +105,8 @@ class Settings(RecipeSettings):
     batch_size: Annotated[int, Field(ge=2, le=4096)] = 64
     """Patches in each step, drawn so that all classes are equally likely."""
     learning_rate: PositiveFloat | None = None
-    """The initial learning rate, which falls to a thousandth along a cosine. By default it is 0.01,
-    or 0.001 for a timm model."""
+    """The initial learning rate, which falls to a thousandth along a cosine. By default it is
+    0.001."""
     test_patches: Annotated[int, Field(ge=2, le=100_000)] = 256
     """The largest number of patches that is cut from one test image."""
     network_width: Annotated[int, Field(ge=1, le=128)] = 8

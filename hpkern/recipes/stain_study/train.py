@@ -34,12 +34,15 @@ class PatchTask(ClassificationTask):
     ) -> None:
         if model := settings.model:
             network = timm_classifier(model, classes, settings.patch_size, settings.pretrained)
-            normalize, rate = Normalize.of(model), 1e-3
+            normalize = Normalize.of(model)
         else:
             network = PatchClassifier(classes, settings.width)
-            normalize, rate = Normalize([0.5] * 3, [0.5] * 3), 1e-2
+            normalize = Normalize([0.5] * 3, [0.5] * 3)
         super().__init__(network, normalize, augment, settings.accelerate)
         self.chance_loss = math.log(classes)  # the batches are balanced
+        # At 1e-2 the paper's classifier stays near chance under strong jitter. Only a run that
+        # began with that default goes on with it, so that its pairs stay comparable.
+        rate = 1e-2 if run_format == 1 and not model else 1e-3
         self.rate, self.run_format = settings.learning_rate or rate, run_format
 
     def optimizer(self) -> torch.optim.Optimizer:
