@@ -42,6 +42,28 @@ def test_a_flat_loss_is_no_convergence_if_it_is_that_of_guessing():
     assert diagnose([0.35] * 100, chance_loss=chance) is None
 
 
+@pytest.mark.parametrize("chance_loss", [None, 0.7])
+def test_a_loss_that_explodes_at_once_and_stays_finite_blew_up(chance_loss):
+    exploded = np.random.default_rng(0).lognormal(10, 1, 19)
+    assert diagnose([0.7, *exploded], chance_loss=chance_loss) == "blew up"
+
+
+def test_wandering_near_chance_is_no_blowing_up():
+    assert diagnose(np.linspace(0.65, 0.78, 40), chance_loss=0.69) == "near chance"
+    assert diagnose([*np.linspace(0.69, 0.3, 30), *[0.7] * 10], chance_loss=0.69) == "blew up"
+
+
+@pytest.mark.parametrize("level", [1, -0.5])
+def test_a_loss_that_never_fell_is_near_chance(level):
+    assert diagnose(level + np.random.default_rng(0).normal(0, 0.02, 100)) == "near chance"
+
+
+def test_the_best_validation_must_beat_guessing_too():
+    assert diagnose(SETTLED, [2e3, 1e8, 1e5], chance_loss=1.1, stopped_early=True) == "near chance"
+    assert diagnose(SETTLED, [0.5, 1e8, 1e5], chance_loss=1.1, stopped_early=True) is None
+    assert diagnose(SETTLED, [0.99, 0.99], chance_error=1) == "near chance"
+
+
 def test_an_overflow_counts_only_if_the_training_ends_in_it():
     assert diagnose([None, *SETTLED[:50], math.inf, *SETTLED[50:]]) is None
     assert diagnose([*SETTLED, None]) == "blew up"

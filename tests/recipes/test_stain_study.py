@@ -154,6 +154,9 @@ def test_class_folders_with_a_timm_model_and_a_ranking_over_tasks(run, tmp_path)
     results = train(settings(tmp_path / "data", **chosen), tmp_path / "run")
     assert results["data"]["classes"] == ["class0", "class1", "class2"]
     assert results["over_tasks"]["tasks"] == ["this study", run.name]
+    theirs = json.loads((run / "results.json").read_text())["problems"]
+    name = f"{next(iter(results['pairs']))}/repeat1"
+    assert f"{run.name}/{name} ({theirs[name]})" in results["over_tasks"]["problems"]
     theirs = json.loads((run / "results.json").read_text())["pairs"]
     for name, pair in results["over_tasks"]["pairs"].items():
         means = [np.mean(each[name]["auc"]) for each in (results["pairs"], theirs)]

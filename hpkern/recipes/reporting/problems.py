@@ -10,11 +10,11 @@ Problems = Mapping[str, str | None]
 """For each training by name, what is wrong with it, if anything."""
 
 _ADVICE = {
-    "blew up": "Blew up: the training loss rose again, or was not finite. Lower the learning rate.",
-    "near chance": "Near chance: the training loss ended close to that of guessing. Train for "
-    "longer, or at another learning rate.",
-    "not converged": "Not converged: the training was still improving in its last quarter, so its "
-    "figures may be too low. Train for longer.",
+    "blew up": "Blew up: the training loss rose, or was not finite. Lower the learning rate.",
+    "near chance": "Near chance: in training or in validation, the network did little better than "
+    "an untrained one. Train for longer, or at another learning rate.",
+    "not converged": "Not converged: the training was still improving in its last quarter, or was "
+    "too short to tell, so its figures may be too low. Train for longer.",
 }
 
 

@@ -18,6 +18,8 @@ class Task(nn.Module):
     """The logged term whose curve shows whether the training has converged."""
     chance_loss: float | None = None
     """That term's value for a network that ignores its input, if it is known."""
+    chance_error: float | None = None
+    """That network's validation error, if it is not `chance_loss`."""
 
     def __init__(self, network: nn.Module) -> None:
         super().__init__()

@@ -147,6 +147,7 @@ class Training:
             [point[self.task.judged_term] for point in self.history.history],
             [point["error"] for point in self.history.validation],
             self.task.chance_loss,
+            self.task.chance_error,
             stopped_early=self.task.steps < self.plan.steps,
         )
         record = self.history.record(self.task.steps, problem)

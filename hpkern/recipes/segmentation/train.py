@@ -35,6 +35,7 @@ class Segmentation(Task):
     """Validation and test batches hold the indices of cases, which are labelled whole."""
 
     network: UNet
+    chance_error = 1.0  # a Dice of 0
 
     def __init__(self, settings: Settings, data: cases.Data, arm: Arm) -> None:
         channels, classes = len(data.segmenter.channels), len(data.segmenter.label_ids)

@@ -18,7 +18,8 @@ _SITES_IN_A_TABLE = 8
 _RANKS = ("Global rank", "Average rank", "Worst rank")
 _EFFECTS = (
     "Changes in the mean AUC, with 95% t intervals over the repeats and over the test sites. A "
-    "verdict needs both to exclude zero. They are not adjusted for the number of rows."
+    "verdict needs both to exclude zero, or with one site the first. They are not adjusted for the "
+    "number of rows."
 )
 _CONFOUNDING = (
     "Sites can differ in more than stain. Where they also differ in organ, preparation or "
@@ -71,12 +72,19 @@ def _summary(results: Data) -> list[Block]:
     trainings = [_trainings(name) for name, _ in _best_first(results["pairs"])]
     blocks.append(Table(header, rows, caption, trainings))
     if tasks := results["over_tasks"]:
-        rows = [(name, *_ranks(pair), *pair["auc"]) for name, pair in _best_first(tasks["pairs"])]
-        caption = "The ranking over the tasks, with each task's mean AUC."
-        blocks.append(Table(("Pair", *_RANKS, *tasks["tasks"]), rows, caption))
+        blocks.append(_over_tasks(tasks))
     if effects := results["augmentation_effects"]:
         blocks += ["Does colour augmentation help?", _effects(effects)]
     return [*blocks, _CONFOUNDING]
+
+
+def _over_tasks(tasks: Data) -> Table:
+    pairs = dict(_best_first(tasks["pairs"]))
+    rows = [(name, *_ranks(pair), *pair["auc"]) for name, pair in pairs.items()]
+    caption = "The ranking over the tasks, with each task's mean AUC."
+    if tasks["problems"]:
+        caption += f" It also rests on the other studies' {first_few(tasks['problems'])}."
+    return Table(("Pair", *_RANKS, *tasks["tasks"]), rows, caption, [*map(_trainings, pairs)])
 
 
 def _best_first(pairs: Data) -> list[tuple[str, Data]]:
@@ -136,7 +144,11 @@ def _by_site(results: Data) -> list[Block]:
     return [
         Plot(figure, "A dot is a test site's mean over the repeats, and a bar the sites' mean."),
         *(
-            Table(("Pair", *sites[part]), [(name, *aucs[part]) for name, aucs in means.items()])
+            Table(
+                ("Pair", *sites[part]),
+                [(name, *aucs[part]) for name, aucs in means.items()],
+                trainings=[*map(_trainings, means)],
+            )
             for part in parts
         ),
     ]

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from pydantic import BaseModel
@@ -95,24 +95,41 @@ class _PairResults(BaseModel):
 
 class _Results(BaseModel):
     pairs: dict[str, _PairResults]
+    problems: dict[str, str] = {}
 
 
-def read_other_tasks(settings: Settings) -> dict[Path, list[float]]:
-    """For each study in --other-tasks, the mean AUC of each of this study's pairs."""
+class OtherTask(NamedTuple):
+    aucs: list[float]
+    """The mean AUC of each of this study's pairs."""
+    problems: dict[str, str]
+    """What went wrong in those pairs' trainings, by their names."""
+
+
+def read_other_tasks(settings: Settings) -> dict[Path, OtherTask]:
     tasks = {}
     for folder in settings.other_tasks or ():
-        theirs = load_run(folder, Settings).results(_Results).pairs
+        theirs = load_run(folder, Settings).results(_Results)
         names = [str(pair) for pair in settings.chosen_pairs]
-        if missing := [name for name in names if name not in theirs]:
+        if missing := [name for name in names if name not in theirs.pairs]:
             raise ValueError(f"the study {folder} lacks the pairs {', '.join(missing)}")
-        tasks[folder] = [theirs[name].over_repeats.value for name in names]
+        used = {*names, *(pair.normalizer for pair in settings.chosen_pairs)}
+        tasks[folder] = OtherTask(
+            [theirs.pairs[name].over_repeats.value for name in names],
+            {name: each for name, each in theirs.problems.items() if name.split("/")[0] in used},
+        )
     return tasks
 
 
-def over_tasks(aucs: Aucs, others: Mapping[Path, list[float]]) -> dict[str, Any]:
-    means = np.array([[each.mean() for each in aucs.values()], *others.values()]).T
+def over_tasks(aucs: Aucs, others: Mapping[Path, OtherTask]) -> dict[str, Any]:
+    own = [each.mean() for each in aucs.values()]
+    means = np.array([own, *(task.aucs for task in others.values())]).T
     return {
         "tasks": ["this study", *(folder.name for folder in others)],
+        "problems": [
+            f"{folder.name}/{name} ({problem})"
+            for folder, task in others.items()
+            for name, problem in task.problems.items()
+        ],
         "pairs": {
             str(pair): {"auc": row, "rank": rank}
             for pair, row, rank in zip(aucs, means, global_ranks(means), strict=True)

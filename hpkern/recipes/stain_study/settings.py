@@ -17,6 +17,7 @@ from hpkern.recipes.settings import Distinct, Presets, RecipeSettings
 
 Normalization = Literal["identity", "grayscale", "macenko", "reinhard", "lut", "network"]
 WITHOUT_COLOUR_JITTER = ("none", "basic", "morphology", "bc")
+RATE = 1e-3  # at 1e-2, the paper's classifier stays near chance under strong jitter
 
 
 class Pair(NamedTuple):
@@ -52,6 +53,7 @@ class Settings(RecipeSettings):
     """Compare colour augmentation and stain normalisation on sites that training never saw."""
 
     recipe: ClassVar[str] = "stain-study"
+    retuned: ClassVar[tuple[str, ...]] = ("learning_rate",)
     presets: ClassVar[Presets] = {
         "quick": {
             "augmentations": ("bc", "hed-light"),
@@ -104,9 +106,8 @@ class Settings(RecipeSettings):
     """Optimiser steps for each training of the classifier."""
     batch_size: Annotated[int, Field(ge=2, le=4096)] = 64
     """Patches in each step, drawn so that all classes are equally likely."""
-    learning_rate: PositiveFloat | None = None
-    """The initial learning rate, which falls to a thousandth along a cosine. By default it is
-    0.001."""
+    learning_rate: PositiveFloat | None = RATE
+    """The initial learning rate, which falls to a thousandth along a cosine."""
     test_patches: Annotated[int, Field(ge=2, le=100_000)] = 256
     """The largest number of patches that is cut from one test image."""
     network_width: Annotated[int, Field(ge=1, le=128)] = 8

@@ -21,7 +21,7 @@ from hpkern.recipes.stain_study.network import PatchClassifier, timm_classifier
 from hpkern.recipes.stain_study.normalizing import Normalizers
 from hpkern.recipes.stain_study.patches import ImageStore, Patches
 from hpkern.recipes.stain_study.ranking import global_ranks
-from hpkern.recipes.stain_study.settings import Pair, Settings
+from hpkern.recipes.stain_study.settings import RATE, Pair, Settings
 from hpkern.recipes.stain_study.sites import Sites
 
 _FINAL_LR_FACTOR = 1e-3
@@ -40,9 +40,7 @@ class PatchTask(ClassificationTask):
             normalize = Normalize([0.5] * 3, [0.5] * 3)
         super().__init__(network, normalize, augment, settings.accelerate)
         self.chance_loss = math.log(classes)  # the batches are balanced
-        # At 1e-2 the paper's classifier stays near chance under strong jitter. Only a run that
-        # began with that default goes on with it, so that its pairs stay comparable.
-        rate = 1e-2 if run_format == 1 and not model else 1e-3
+        rate = 1e-2 if run_format == 1 and not model else RATE  # format 1 stored no default
         self.rate, self.run_format = settings.learning_rate or rate, run_format
 
     def optimizer(self) -> torch.optim.Optimizer:
