@@ -33,6 +33,11 @@ def table(header, rows):
     return "\n".join(f"|{'|'.join(line)}|" for line in lines)
 
 
+def listed(texts):
+    *first, last = texts
+    return f"{', '.join(first)} and {last}"
+
+
 def interval(estimate, form="+.3f", scale=1):
     value, low, high = (estimate[key] for key in ("value", "low", "high"))
     text = f"{scale * value:{form}}"
@@ -84,31 +89,41 @@ def pools(experiment, shift_form):
 
 
 def stain_study():
-    """Seed 1's trainings, and then the longer ones of seed 2."""
-    runs = sorted(read("stain-study").items(), key=lambda item: item[0][-1])
-    aucs, rows = {}, []
-    for _, run in runs:
-        for pair, by_site in run["aucs"].items():
-            aucs[pair] = np.array(by_site)
-            baseline = "bc+identity" if pair.startswith(("hsv", "hed")) else "basic+identity"
-            training = run["trainings"][name := f"{pair}/repeat1"]
-            rows.append(
-                [
-                    pair,
-                    str(training["steps"]),
-                    f"{training['last_loss']:.2f}",
-                    f"{aucs[pair].mean():.3f}",
-                    interval(t_interval(aucs[pair] - aucs[baseline])) if pair != baseline else "",
-                    run["problems"].get(name, ""),
-                ]
-            )
-    return table(["Pair", "Steps", "Loss", "AUC", "Gain, over sites", "Warning"], rows)
+    run = read("stain-study")["monuseg"]
+    aucs = {pair: np.mean(repeats, 0) for pair, repeats in run["aucs"].items()}
+    rows = []
+    for pair, by_site in aucs.items():
+        baseline = "bc+identity" if pair.startswith(("hsv", "hed")) else "basic+identity"
+        name = f"{pair}/repeat1"
+        rows.append(
+            [
+                pair,
+                f"{run['trainings'][name]['last_loss']:.2f}",
+                f"{by_site.mean():.3f}",
+                f"{by_site.min():.3f}",
+                interval(t_interval(by_site - aucs[baseline])) if pair != baseline else "",
+                run["problems"].get(name, ""),
+            ]
+        )
+    return table(["Pair", "Loss", "AUC", "Worst site", "Gain, over sites", "Warning"], rows)
+
+
+def stain_tuned(group, *names):
+    """The group's mean AUC on the validation sites in each of these runs."""
+    runs = read("stain-study-tuning")
+    return listed(f"{np.mean(runs[name]['aucs'][f'{group}+identity']):.3f}" for name in names)
+
+
+def stain_losses(group, *names):
+    runs = read("stain-study-tuning")
+    trainings = (runs[name]["trainings"][f"{group}+identity/repeat1"] for name in names)
+    return listed(f"{each['last_loss']:.2f}" for each in trainings)
 
 
 def tuned(experiment, *names):
     """The lowest validation error of each of these runs."""
     runs = read(f"{experiment}-tuning")
-    return " and ".join(f"{min(runs[name]['errors'].values()):.2f}" for name in names)
+    return listed(f"{min(runs[name]['errors'].values()):.2f}" for name in names)
 
 
 def splitters():
@@ -135,7 +150,8 @@ def provenance():
 
 def page():
     text = Path(__file__).with_suffix(".md.j2").read_text()
-    parts = read, classifiers, pools, stain_study, tuned, splitters, provenance
+    parts = read, classifiers, pools, stain_study, stain_tuned, stain_losses, tuned
+    parts += splitters, provenance
     template = jinja2.Template(text, keep_trailing_newline=True, undefined=jinja2.StrictUndefined)
     return template.render({part.__name__: part for part in parts})
 

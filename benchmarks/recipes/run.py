@@ -34,7 +34,7 @@ SIZES = {"vgg16.tv_in1k": 48, "inception_v3.tv_in1k": 75, "resnet50.tv_in1k": 48
 ARMS = [(backbone, start) for backbone in SIZES for start in ("scratch", "pretrained")]
 RATES = {("vgg16.tv_in1k", "scratch"): "1e-2"}  # as tuned; every other arm prefers 1e-3
 SEEDS = (1, 2, 3)  # and Kather's folds
-HIPPOCAMPUS = "--data data/msd_hippocampus --repeats 5 --steps 2000 --validations 10"
+HIPPOCAMPUS = "--data data/msd_hippocampus --repeats 5"
 
 # Site G9 trains. Every fourth of the other sites validates, and the rest are the test.
 MONUSEG_TRAIN, MONUSEG_VALIDATION = "G9", ("18", "44", "AO", "E2", "GL", "KB")
@@ -63,9 +63,13 @@ def mvt_ofml(table, model, rate, steps, weights="resnet18.a1_in1k"):
 
 
 EXPERIMENTS = {
-    "registration": {"pools": f"registration {HIPPOCAMPUS} --variant max,avg,bpca --width 16"},
+    "registration": {
+        "pools": f"registration {HIPPOCAMPUS} --validations 4 --variant max,avg,bpca --width 16 "
+        "--steps 600"
+    },
     "segmentation": {
-        "pools": f"segmentation {HIPPOCAMPUS} --pool max,avg,bpca --patch 32 --width 8"
+        "pools": f"segmentation {HIPPOCAMPUS} --steps 2000 --validations 10 --pool max,avg,bpca "
+        "--patch 32 --width 8"
     },
     "stain-study-tuning": {
         **{
