@@ -11,6 +11,7 @@ from hpkern.data.folders import first_few
 from hpkern.data.images import read_image
 from hpkern.recipes.classification.report import interval
 from hpkern.recipes.reporting.page import Block, Plot, Section, Table
+from hpkern.recipes.stain_study.scoring import trainings_of
 
 EXAMPLES = "examples.png"
 
@@ -69,7 +70,7 @@ def _summary(results: Data) -> list[Block]:
         "the mean of the average and the worst of those ranks. Brackets hold 95% t intervals."
     )
     blocks: list[Block] = [design(results["data"]), *results["data"]["notes"]]
-    trainings = [_trainings(name) for name, _ in _best_first(results["pairs"])]
+    trainings = [trainings_of(name) for name, _ in _best_first(results["pairs"])]
     blocks.append(Table(header, rows, caption, trainings))
     if tasks := results["over_tasks"]:
         blocks.append(_over_tasks(tasks))
@@ -84,7 +85,7 @@ def _over_tasks(tasks: Data) -> Table:
     caption = "The ranking over the tasks, with each task's mean AUC."
     if tasks["problems"]:
         caption += f" It also rests on the other studies' {first_few(tasks['problems'])}."
-    return Table(("Pair", *_RANKS, *tasks["tasks"]), rows, caption, [*map(_trainings, pairs)])
+    return Table(("Pair", *_RANKS, *tasks["tasks"]), rows, caption, [*map(trainings_of, pairs)])
 
 
 def _best_first(pairs: Data) -> list[tuple[str, Data]]:
@@ -116,13 +117,8 @@ def _effects(effects: Sequence[Data]) -> Table:
         for each in effects
     ]
     header = ("Pair", "Against", "Change", "Over repeats", "Over sites", "Verdict")
-    trainings = [_trainings(*each["pairs"], each["baseline"]) for each in effects]
+    trainings = [trainings_of(*each["pairs"], each["baseline"]) for each in effects]
     return Table(header, rows, _EFFECTS, trainings)
-
-
-def _trainings(*pairs: str) -> list[str]:
-    """The pairs' classifiers, and the one normaliser that is trained."""
-    return [*pairs, *("network" for pair in pairs if pair.endswith("+network"))]
 
 
 def _bounds(estimate: Data) -> str | None:
@@ -147,7 +143,7 @@ def _by_site(results: Data) -> list[Block]:
             Table(
                 ("Pair", *sites[part]),
                 [(name, *aucs[part]) for name, aucs in means.items()],
-                trainings=[*map(_trainings, means)],
+                trainings=[*map(trainings_of, means)],
             )
             for part in parts
         ),

@@ -85,6 +85,11 @@ def _effect(aucs: Aucs, pairs: Sequence[Pair], baseline: Pair) -> dict[str, Any]
     }
 
 
+def trainings_of(*pairs: str) -> list[str]:
+    """The pairs' classifiers, and the one normaliser that is trained."""
+    return [*pairs, *("network" for pair in pairs if pair.endswith("+network"))]
+
+
 class _Mean(BaseModel):
     value: float
 
@@ -112,7 +117,7 @@ def read_other_tasks(settings: Settings) -> dict[Path, OtherTask]:
         names = [str(pair) for pair in settings.chosen_pairs]
         if missing := [name for name in names if name not in theirs.pairs]:
             raise ValueError(f"the study {folder} lacks the pairs {', '.join(missing)}")
-        used = {*names, *(pair.normalizer for pair in settings.chosen_pairs)}
+        used = trainings_of(*names)
         tasks[folder] = OtherTask(
             [theirs.pairs[name].over_repeats.value for name in names],
             {name: each for name, each in theirs.problems.items() if name.split("/")[0] in used},
