@@ -8,7 +8,7 @@ import numpy as np
 
 Problem = Literal["blew up", "near chance", "not converged"]
 
-# These are rules of thumb, checked against the curves of the trainings in docs/results.md.
+# These are rules of thumb, checked against the curves of trainings in docs/results.md.
 _NEAR_CHANCE = 0.9  # of the loss of guessing
 _EXPLOSION = 3  # the rise, in multiples of the loss of an untrained network
 _LATE_SHARE_OF_FALL = 0.05
